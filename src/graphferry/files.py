@@ -1,0 +1,71 @@
+"""Writing a file whole or not at all, and reading and writing named arrays."""
+
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from graphferry.errors import InputError
+
+StrPath = str | os.PathLike[str]
+
+
+def check_target(path: Path, sources: Iterable[StrPath] = ()) -> None:
+    """Refuses a path that can't take a new file, or that is one of `sources` under any name."""
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.exists() and not path.is_file():
+        raise InputError(f"cannot write {path}: it is a folder or a device, not a file")
+    if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in sources):
+        raise InputError(f"cannot write {path}: it is one of the source files; choose another name")
+
+
+@contextmanager
+def replacing(path: StrPath, sources: Iterable[StrPath] = ()) -> Iterator[Path]:
+    """Yields a temporary path beside `path`. What the block writes there becomes `path` only if the block succeeds."""
+    path = Path(path)
+    temporary = path.parent / f".graphferry-{secrets.token_hex(8)}{path.suffix}"
+    try:
+        check_target(path, sources)
+        temporary.touch(exist_ok=False)
+        try:
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def read_arrays(path: StrPath) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file, in the file's order."""
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{path} is cut off or is not an .npz file; make one with numpy.savez(path, x=x)") from error
+    except ValueError as error:
+        raise InputError(f"{path} holds something other than plain arrays: {error}") from error
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise InputError(f"{path} is a zip archive but not an .npz file; make one with numpy.savez(path, x=x)")
+    return arrays
+
+
+def write_arrays(path: StrPath, arrays: Mapping[str, np.ndarray], sources: Iterable[StrPath] = ()) -> None:
+    """Writes an .npz file. Unlike numpy.savez it takes any name, such as 'file', and never pickles."""
+    with replacing(path, sources) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        for name, array in arrays.items():
+            if not isinstance(array, np.ndarray):
+                raise InputError(f"cannot write {path}: output {name!r} is a sequence or map, not an array")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                plain = array.astype(str) if array.dtype == object else array
+                np.lib.format.write_array(member, plain, allow_pickle=False)

@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Before any test module can import onnxruntime as an oracle.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of real models and recorded cases."""
+    folder = os.environ.get("GRAPHFERRY_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set GRAPHFERRY_TEST_DATA to the folder of real models and recorded cases")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRAPHFERRY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
