@@ -27,3 +27,13 @@ def attributes(node: ir.Node) -> dict[str, Any]:
 def op_name(node: ir.Node) -> str:
     """The node's key in a registry: 'Conv' for a standard op, 'graphferry.Attention' for any other."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The node's branches or body."""
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def clone(model: ir.Model) -> ir.Model:
+    """A copy that can be changed freely. Weights are shared, not copied."""
+    return model.clone()
