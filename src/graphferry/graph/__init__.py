@@ -16,7 +16,9 @@ OPSET_IMPORTS = {"": OPSET, DOMAIN: 1}
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
     """The value's contents, if they are known when the model is built."""
-    return None if value is None or value.const_value is None else value.const_value.numpy()
+    if value is None or value.const_value is None or value.is_graph_input():
+        return None
+    return value.const_value.numpy()
 
 
 def attributes(node: ir.Node) -> dict[str, Any]:

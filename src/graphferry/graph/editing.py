@@ -1,5 +1,6 @@
 """Edits that keep a graph's interface: the names, order and types of its outputs."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -40,3 +41,19 @@ def remove(node: ir.Node) -> None:
 def _detach(node: ir.Node) -> None:
     for index in range(len(node.inputs)):
         node.replace_input_with(index, None)
+
+
+def make_names_unique(graph: ir.Graph) -> None:
+    """Renames inner values so that none shares a name, in any subgraph, or has one that a Builder may yet give."""
+    taken = {value.name for value in (*graph.inputs, *graph.outputs)}
+    repeats: Counter[str] = Counter()
+    for each in (graph, *graph.subgraphs()):
+        for value in dict.fromkeys((*each.inputs, *each.initializers.values(), *(y for n in each for y in n.outputs))):
+            if not value.name or (each is graph and (value.is_graph_input() or value.is_graph_output())):
+                continue
+            name = stem = value.name.removeprefix("gf.") or "value"
+            while name in taken or each.initializers.get(name, value) is not value:
+                repeats[stem] += 1
+                name = f"{stem}_{repeats[stem]}"
+            value.name = name
+            taken.add(name)

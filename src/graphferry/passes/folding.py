@@ -1,0 +1,93 @@
+"""Computes now what doesn't depend on the inputs' values: constants, static sizes, and branches known in advance."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphferry.graph import constant
+from graphferry.graph.contents import contents
+from graphferry.graph.dims import shape_of
+from graphferry.graph.evaluation import EVALUATORS, evaluate
+from graphferry.passes.matching import Rewriter, Rules, made_by, number, operands
+
+RULES = Rules()
+
+# A result may always be as large as its operands, and this many elements even if that is more.
+_MOST_ELEMENTS = 2**20
+_MOST_REPEATED = 2**14
+_REPEATING = ("Expand", "ConstantOfShape", "Tile", "Range", "Pad")
+_TYPES = frozenset(ir.DataType.from_numpy(np.dtype(code)) for code in "?bBhHiIqQefd")
+
+
+def fold(g: Rewriter, node: ir.Node) -> list[ir.Value] | None:
+    """The node's outputs as constants."""
+    if all(x is None or (x.const_value is not None and not x.is_graph_input()) for x in node.inputs):
+        results = evaluate(node, [constant(x) for x in node.inputs]) if _is_worth_folding(node) else None
+        if results is not None and all(y.shape == r.shape for y, r in zip(node.outputs, results, strict=True)):
+            return [g.constant(np.asarray(r, order="C"), y.dtype) for y, r in zip(node.outputs, results, strict=True)]
+    known: list[Any] = [contents(y) for y in node.outputs]
+    if all(k is not None and all(isinstance(n, int) for n in k.flat) for k in known):
+        return [g.constant(k, y.dtype) for y, k in zip(node.outputs, known, strict=True)]
+    return None
+
+
+def _is_worth_folding(node: ir.Node) -> bool:
+    values = [x for x in (*node.inputs, *node.outputs) if x is not None]
+    if node.op_type not in EVALUATORS or any(x.dtype not in _TYPES or x.shape is None for x in values):
+        return False
+    if not all(y.shape is not None and y.shape.is_static() for y in node.outputs):
+        return False
+    given, made = (sum(math.prod(x.shape) for x in xs if x is not None) for xs in (node.inputs, node.outputs))  # type: ignore[arg-type]
+    if node.op_type in ("MatMul", "Erf"):  # Slow.
+        return given + made <= _MOST_ELEMENTS
+    return made <= max(given, _MOST_REPEATED if node.op_type in _REPEATING else _MOST_ELEMENTS)
+
+
+@RULES("If")
+def known_branch(g: Rewriter, node: ir.Node) -> list[ir.Value] | None:
+    if (condition := number(node.inputs[0])) is None:
+        return None
+    branch = node.attributes["then_branch" if condition else "else_branch"].as_graph()
+    results, nodes, constants = list(branch.outputs), list(branch), list(branch.initializers.values())
+    branch.outputs.clear()
+    branch.remove(nodes)
+    for value in constants:
+        del branch.initializers[value.name]  # type: ignore[arg-type]
+        g.graph.register_initializer(value)
+    g.graph.insert_before(node, nodes)
+    g.added += nodes
+    return results
+
+
+def constant_target(source: Sequence[Any] | None, shape: Sequence[Any], free: int | None = None) -> list[int] | None:
+    """A Reshape target, with 0 and -1, that turns `source` into `shape`. Axis `free` is allowed to be -1."""
+    target: list[int] = []
+    for axis, n in enumerate(shape):
+        if source is not None and axis < len(source) and source[axis] == n and not (isinstance(n, int) and n):
+            target.append(0)
+        elif n == 0:
+            return None
+        else:
+            target.append(n if isinstance(n, int) else -1)
+    # Next to a copied size that turns out to be 0, -1 has no answer.
+    if target.count(-1) > 1 or (-1 in target and 0 in target and target.index(-1) != free):
+        return None
+    return target
+
+
+@RULES("Reshape")
+def simpler_reshape(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    """Makes the target a constant, and reads through any views before."""
+    x, target = operands(node)
+    if (shape := shape_of(node.outputs[0])) is None or (elements := contents(target)) is None:
+        return None
+    free = next((axis for axis, n in enumerate(elements.flat) if n == -1), None)
+    view = made_by(x, "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+    if view is not None and (fixed := constant_target(shape_of(view.inputs[0]), shape, free)) is not None:
+        return g.Reshape(view.inputs[0], np.array(fixed, np.int64))
+    if constant(target) is None and (fixed := constant_target(shape_of(x), shape, free)) is not None:
+        return g.Reshape(x, np.array(fixed, np.int64))
+    return None
