@@ -59,7 +59,10 @@ class Dim(ir.SymbolicDim):
         """Divides by a positive int."""
         whole = _size({atoms: n // divisor for atoms, n in self.terms.items()})
         rest = {atoms: n % divisor for atoms, n in self.terms.items() if n % divisor}
-        if any(rest):
+        offset = rest.get((), 0)
+        if inner := _operands(_size(rest) - offset, "div"):  # Two divisions in a row are one.
+            whole += (inner[0] + offset * inner[1]) // (inner[1] * divisor)
+        elif any(rest):
             common = math.gcd(divisor, *rest.values())
             whole += opaque("div", _size({atoms: n // common for atoms, n in rest.items()}), divisor // common)
         return as_natural(whole) if self.natural else whole
@@ -164,7 +167,7 @@ def quotient(factors: Sequence[Size], divisors: Sequence[Size]) -> Size:
         if all(Counter(atoms) <= Counter(term) for term in _terms(total)):
             rest = {tuple((Counter(term) - Counter(atoms)).elements()): m for term, m in _terms(total).items()}
             return _size(rest, natural=True) // n
-    return opaque("div", total, divisor)
+    return opaque("ratio", total, divisor)
 
 
 def broadcast(a: Size, b: Size) -> Size:

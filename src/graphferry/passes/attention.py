@@ -1,6 +1,7 @@
 """Recognises softmax(scale * q @ k.T + bias) @ v, in the forms that exporters give it."""
 
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -84,15 +85,20 @@ def _trace(scores: ir.Value, reader: ir.Node, depth: int = _MOST_STEPS) -> tuple
 
 def _frame(steps: list[_Step], shape: list[Size]) -> list[Size] | None:
     """A view of the scores in which every bias and mask lines up. Windowed attention adds its mask in another."""
-    needs: list[tuple[Any, int]] = []
-    for step in steps:
-        if step.node.op_type in ("Add", "Where"):
-            rank = max(len(x.shape) for x in operands(step.node) if x is not step.scores)
-            needs.append((shape_of(step.scores), rank))
-    for frame in (shape, *(view for view, _ in needs)):
-        if all(rank == 0 or view[-rank:] == frame[-rank:] for view, rank in needs):
-            return frame
-    return None
+    terms: list[tuple[Any, Any]] = [
+        (shape_of(step.scores), shape_of(x))
+        for step in steps
+        if step.node.op_type in ("Add", "Where")
+        for x in step.node.inputs
+        if x is not step.scores
+    ]
+
+    def lines_up(frame: list[Size], view: list[Size], term: list[Size]) -> bool:
+        varying = len(list(dropwhile(lambda n: n == 1, term)))
+        return len(term) <= len(frame) and view[len(view) - varying :] == frame[len(frame) - varying :]
+
+    frames = (shape, *(view for view, _ in terms))
+    return next((frame for frame in frames if all(lines_up(frame, *term) for term in terms)), None)
 
 
 def _bias(g: Rewriter, steps: list[_Step]) -> tuple[float, ir.Value | None]:
