@@ -1,0 +1,137 @@
+"""`load`, and the model it returns."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphferry import passes, readers
+from graphferry.errors import InputError, ModelError
+from graphferry.files import StrPath, check_target
+from graphferry.graph import OPSET, clone
+from graphferry.signature import TensorSpec
+from graphferry.writers import onnx as onnx_writer
+
+Example = Mapping[str, Any] | Sequence[Any] | np.ndarray
+Ranges = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A model in graphferry's own form, simplified and ready to compile or save."""
+
+    graph: ir.Model = field(repr=False)
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    example: dict[str, np.ndarray] | None = field(repr=False)
+    shapes: dict[str, Ranges]
+    sources: list[Path]
+
+    def save(self, path: StrPath, opset: int | None = None, precision: str = "fp32") -> None:
+        """Writes an .onnx file, whole or not at all. With 'fp16', inputs and outputs still keep their types."""
+        path = Path(path)
+        if path.suffix.lower() != ".onnx":
+            raise InputError(f"cannot write {path}: a model is saved as .onnx (an engine, from compile, as .gfe)")
+        if precision not in ("fp32", "fp16"):
+            raise InputError(f"an ONNX file is saved in fp32 or fp16, not {precision!r}")
+        check_target(path, self.sources)
+        graph = self.graph
+        if precision == "fp16":
+            from graphferry.passes.fp16 import to_float16
+
+            to_float16(graph := clone(graph))
+        graph = onnx_writer.standardize(graph, OPSET if opset is None else opset)
+        for value, spec in zip(graph.graph.outputs, self.outputs, strict=True):
+            if spec.shape is not None:
+                value.shape = ir.Shape(spec.shape)
+        onnx_writer.write(graph, path, self.sources)
+
+
+def load(source: Any, example: Example | None = None, shapes: Mapping[str, str] | None = None) -> Model:
+    """Reads a Paddle or ONNX model from a file, a folder, a Paddle prefix or an onnx.ModelProto.
+
+    `example` is typical input: a dict of arrays by name, or a tuple in input order. `shapes` gives sizes by input name,
+    as in '1:8x3x32:1280x32:1280'; a dimension given as one size is fixed in the graph.
+    """
+    if isinstance(source, Model):
+        if example is None and not shapes:
+            return source
+        graph, sources = clone(source.graph) if shapes else source.graph, source.sources
+        declared = [spec.shape and ir.Shape(spec.shape) for spec in source.outputs]
+        example, ranges = source.example if example is None else example, source.shapes
+    else:
+        graph, ranges = readers.read(source), {}
+        sources = [Path(path).absolute() for path in graph.meta["sources"]]
+        declared = graph.meta.get("declared_shapes") or [None] * len(graph.graph.outputs)
+
+    ranges = ranges | _apply_shapes(graph, shapes or {})
+    inputs = [_describe_input(value) for value in graph.graph.inputs]
+    arrays = None if example is None else _check_example(inputs, example, ranges)
+    if shapes or not isinstance(source, Model):
+        passes.optimize(graph)
+    outputs = [_describe_output(v, shape, inputs) for v, shape in zip(graph.graph.outputs, declared, strict=True)]
+    return Model(graph, inputs, outputs, arrays, ranges, sources)
+
+
+def parse_ranges(name: str, text: str) -> Ranges:
+    """'1:8x3' -> ((1, 8), (3, 3))."""
+    parts = re.split("[xX×]", text) if isinstance(text, str) else [""]  # noqa: RUF001
+    found = [re.fullmatch(r"\s*([0-9]{1,18})\s*(?::\s*([0-9]{1,18})\s*)?", part) for part in parts]
+    ranges = tuple((int(match[1]), int(match[2] or match[1])) for match in found if match)
+    if len(ranges) != len(parts) or any(low > high for low, high in ranges):
+        raise InputError(
+            f"the shape of {name!r} must be sizes or min:max joined by x, as in 1:8x3x224x224; got {text!r}"
+        )
+    return ranges
+
+
+def _apply_shapes(graph: ir.Model, shapes: Mapping[str, str]) -> dict[str, Ranges]:
+    if not isinstance(shapes, Mapping):
+        raise InputError("shapes must be a dict by input name, as in {'x': '1:8x3x224x224'}")
+    values = {value.name: value for value in graph.graph.inputs}
+    result = {}
+    for name, text in shapes.items():
+        if name not in values:
+            raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, values))}")
+        value, ranges = values[name], parse_ranges(name, text)
+        dims = list(value.shape or [f"input{list(values).index(name)}_dim{axis}" for axis in range(len(ranges))])
+        if len(dims) != len(ranges) or any(
+            isinstance(d, int) and r != (d, d) for d, r in zip(dims, ranges, strict=True)
+        ):
+            raise InputError(f"the shape {text} doesn't fit input {name!r}, which is {value.shape}")
+        value.shape = ir.Shape([low if low == high else dim for dim, (low, high) in zip(dims, ranges, strict=True)])
+        result[name] = ranges
+    return result
+
+
+def _describe_input(value: ir.Value) -> TensorSpec:
+    if not isinstance(value.type, ir.TensorType):
+        raise ModelError(f"input {value.name!r} is {value.type or 'of no known type'}; only tensors can be inputs")
+    dims = None if value.shape is None else tuple(d if isinstance(d, int) else d.value or "?" for d in value.shape)
+    return TensorSpec(value.name or "", value.type.dtype.numpy(), dims)
+
+
+def _describe_output(value: ir.Value, declared: Any, inputs: list[TensorSpec]) -> TensorSpec:
+    """What the source declares fills in where inference finds no size and no input's dimension."""
+    if not isinstance(value.type, ir.TensorType):
+        return TensorSpec(value.name or "", np.dtype(object), None)
+    shape = declared if value.shape is None else value.shape
+    if shape is None:
+        return TensorSpec(value.name or "", value.type.dtype.numpy(), None)
+    names = {dim for spec in inputs for dim in spec.shape or () if isinstance(dim, str)}
+    dims = [dim if isinstance(dim, int) else dim.value or "?" for dim in shape]
+    if declared is not None and len(declared) == len(dims):
+        for axis, (dim, told) in enumerate(zip(dims, declared, strict=True)):
+            if isinstance(dim, str) and not any(name in dim for name in names):
+                dims[axis] = (told if told >= 0 else "?") if isinstance(told, int) else told.value or dim
+    return TensorSpec(value.name or "", value.type.dtype.numpy(), tuple(dims))
+
+
+def _check_example(inputs: list[TensorSpec], example: Example, ranges: dict[str, Ranges]) -> dict[str, np.ndarray]:
+    if not isinstance(example, Mapping):
+        example = dict(zip([spec.name for spec in inputs], example if isinstance(example, tuple | list) else [example]))
+    return {spec.name: np.asarray(example[spec.name]) for spec in inputs}

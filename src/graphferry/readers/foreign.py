@@ -1,0 +1,32 @@
+"""Names the files that get passed for a model by mistake."""
+
+import re
+from pathlib import Path
+
+from graphferry.errors import ModelError
+
+_EXPORT = "export the model for inference (paddle.jit.save or torch.onnx.export)"
+_KINDS = {
+    rb"\Z": "is empty",
+    rb"(\xef\xbb\xbf)?version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)": "is an HTML or XML page; download the raw file instead",
+    rb"\x80[\x02-\x05]": f"is a pickle, such as a training checkpoint (.pdparams, state_dict), with no graph; {_EXPORT}",
+    rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/|\.data/|code/)": f"is a PyTorch checkpoint or archive; {_EXPORT}",
+    rb"PK\x03\x04.{26}.{0,200}?\.npy": "is an .npz file of arrays, not a model",
+    rb"\x93NUMPY": "is a NumPy array, not a model",
+    rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "is an archive; unpack it first",
+    rb'.{4}\x00{4}\{"': f"is a safetensors file: weights with no graph; {_EXPORT}",
+    rb"\x89HDF": "is an HDF5 (Keras) file, which graphferry doesn't read",
+    rb".{4}TFL3": "is a TensorFlow Lite model, which graphferry doesn't read",
+    rb".{4}ORTM": "is in ONNX Runtime's own format; use the .onnx file it was made from",
+    rb"GGUF": "is a GGUF model, which graphferry doesn't read",
+}
+
+
+def refuse(path: Path) -> None:
+    """Raises if the file is recognisably something other than a model."""
+    with path.open("rb") as file:
+        head = file.read(512)
+    for pattern, verdict in _KINDS.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise ModelError(f"{path} {verdict}")

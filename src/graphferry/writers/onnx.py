@@ -1,0 +1,83 @@
+"""Writes ONNX files that any runtime reads."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+
+import graphferry
+from graphferry import files, opsets
+from graphferry.errors import InputError, UnsupportedError
+from graphferry.graph import OPSET, clone, composites
+from graphferry.opsets import constants
+
+# Protobuf ends at 2 GB. Past this much weight, a side file takes it.
+MAX_INLINE_BYTES = 1_800_000_000
+_SMALL_BYTES = 4096  # Shape inference reads small tensors, so they always stay in the model.
+_ALIGNMENT = 4096
+
+
+def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
+    """A copy with no composites, at `opset`, with unique names and nothing that tells where it was made."""
+    if not isinstance(opset, int) or not opsets.OLDEST_WRITTEN <= opset <= opsets.NEWEST:
+        raise InputError(f"cannot write opset {opset!r}; choose one from {opsets.OLDEST_WRITTEN} to {opsets.NEWEST}")
+    model = clone(model)
+    composites.expand(model)
+    if refused := opsets.convert(model, opset):
+        raise UnsupportedError(f"write opset {opset}", refused)
+    constants.lift(model)
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
+
+    for graph in model.graphs():
+        values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+        for item in (graph, *graph, *values):
+            item.doc_string = None
+            item.metadata_props.clear()
+        graph.name = "main" if graph is model.graph else "body"
+        for value in values:
+            if value.producer() and not value.is_graph_output():
+                value.type = value.shape = None
+    imports = {node.domain: model.opset_imports[node.domain] for node in model.graph.all_nodes()} | {"": opset}
+    model.opset_imports.clear()
+    model.opset_imports.update(imports)
+    result = ir.Model(
+        model.graph,
+        ir_version=onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]),
+        producer_name="graphferry",
+        producer_version=graphferry.__version__,
+    )
+    result.metadata_props.update(model.metadata_props)
+    return result
+
+
+def large_weights(graphs: Iterable[ir.Graph]) -> list[tuple[ir.Value, ir.TensorProtocol]]:
+    """The initializers that are worth keeping outside the protobuf."""
+    pairs = [(value, value.const_value) for graph in graphs for value in graph.initializers.values()]
+    return [(v, t) for v, t in pairs if t is not None and t.dtype != ir.DataType.STRING and t.nbytes > _SMALL_BYTES]
+
+
+def refer_outside(value: ir.Value, location: str, offset: int) -> None:
+    """Makes an initializer a reference to its bytes in the file `location`."""
+    tensor = value.const_value
+    assert tensor is not None and value.name
+    shape = ir.Shape(tensor.shape.numpy())
+    value.const_value = ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name)
+
+
+def write(model: ir.Model, path: Path, sources: Iterable[Path] = ()) -> None:
+    """Writes, and uses up, a model from `standardize`. Large weights go to `path` + '.data'."""
+    weights = large_weights(model.graphs())
+    with ExitStack() as stack:
+        temporary = stack.enter_context(files.replacing(path, sources))
+        if sum(tensor.nbytes for _, tensor in weights) > MAX_INLINE_BYTES:
+            side = path.with_name(f"{path.name}.data")
+            with stack.enter_context(files.replacing(side, sources)).open("wb") as file:
+                for value, tensor in weights:
+                    file.write(bytes(-file.tell() % _ALIGNMENT))
+                    refer_outside(value, side.name, file.tell())
+                    file.write(tensor.tobytes())
+        temporary.write_bytes(ir.to_proto(model).SerializeToString())
