@@ -75,7 +75,7 @@ class Writer:
     """Writes ONNX nodes as calls, `g.Add(x, 1.0)`. A string names a value, None is absent, the rest are constants."""
 
     def __init__(self, rng):
-        self.rng, self.nodes, self.constants, self.composites = rng, [], [], []
+        self.rng, self.nodes, self.constants = rng, [], []
 
     def w(self, *shape):
         """Random weights, scaled so that a product with them stays near 1."""
@@ -97,8 +97,7 @@ class Writer:
         return results[0] if outputs == 1 else results
 
     def composite(self, op, *inputs, **attributes):
-        self.composites.append(self.node(op, *inputs, domain="graphferry", **attributes))
-        return self.composites[-1]
+        return self.node(op, *inputs, domain="graphferry", **attributes)
 
     def each(self, ops, *inputs, **attributes):
         """One node for each op in a space-separated list."""
@@ -145,13 +144,15 @@ class Case:
             for name, spec in self.inputs.items()
         ]
         graph = helper.make_graph(g.nodes, "case", inputs, [], g.constants)
-        opsets = [helper.make_opsetid("", self.opset)] + [helper.make_opsetid("graphferry", 1)] * bool(g.composites)
+        opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(domain, 1) for domain in {node.domain for node in g.nodes} - {""}]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
         types = {value.name: value.type.tensor_type for value in [*inputs, *inferred]}
         for name in results:
             # Outputs declare a rank at most, which leaves their sizes for the product to work out.
-            known = types[inputs[0].name if name in g.composites else name]
+            # The ops that ONNX infers nothing for, such as composites, keep their input's type and rank.
+            known = types.get(name, types[inputs[0].name])
             shape = [None] * len(known.shape.dim) if known.HasField("shape") else None
             model.graph.output.append(helper.make_tensor_value_info(name, known.elem_type, shape))
         return model

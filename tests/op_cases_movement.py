@@ -154,7 +154,7 @@ CASES = [
          f(3, 7), f(3, 7)),
 
     resize("nearest doubled", (N, 3, H, W), scales=[[1, 1, 2, 2]], transforms="asymmetric", nearest_mode="floor"),
-    resize("nearest uneven", (1, 2, 5, 7), scales=[[1, 1, 1.5, 0.6]], sizes=[[1, 2, 8, 3]],
+    resize("nearest uneven", (1, 2, 5, 7), scales=[[1, 1, 1.5, 0.625]], sizes=[[1, 2, 8, 3]],
            transforms="asymmetric half_pixel", nearest_mode="floor"),
     resize("nearest halves down", (1, 2, 4, 3), sizes=[[1, 2, 2, 5]], transforms="half_pixel align_corners"),
     resize("nearest halves up", (1, 2, 4, 3), sizes=[[1, 2, 2, 5]], transforms="half_pixel align_corners",

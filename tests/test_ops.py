@@ -1,8 +1,7 @@
 """Runs the op table through the public interface, on every backend and at every precision."""
 
-import os
-
 import numpy as np
+import onnxruntime as ort
 import pytest
 from op_cases import CASES
 
@@ -18,9 +17,6 @@ def expected(case, model, feed):
     if case.reference:
         torch = pytest.importorskip("torch")
         return [result.numpy() for result in case.reference(*map(torch.from_numpy, feed.values()))]
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime as ort
-
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3

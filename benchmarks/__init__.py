@@ -1,0 +1,1 @@
+"""Benchmarks against peers. `python -m benchmarks.gpu --help` is the way in."""
