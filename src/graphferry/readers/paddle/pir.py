@@ -1,0 +1,82 @@
+"""Parses the JSON graph of Paddle 3.x."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from graphferry.readers.paddle.converters import CONVERTERS
+from graphferry.readers.paddle.files import damaged
+from graphferry.readers.paddle.program import DTYPES, Block, Declared, Name, Op, Program
+
+_PREFIXES = {"0": "builtin_", "1": "", "2": "cf_", "3": "custom_op."}
+
+
+def parse(path: Path) -> Program:
+    try:
+        document = json.loads(path.read_bytes())
+        program = Program(Block([]), {}, [], [], {}, {}, (3, 0), True)
+        program.block = _Parser(program).root(document["program"]["regions"][0]["blocks"][0])
+    except (LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(path, "is cut off, damaged or not a Paddle inference model") from error
+    return program
+
+
+class _Parser:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.fetched: list[tuple[int, str, Name]] = []
+
+    def root(self, block: dict[str, Any]) -> Block:
+        parsed = self.block(block)
+        if not self.fetched:
+            raise ValueError("no fetch op")
+        self.program.outputs = [(name, value) for _, name, value in sorted(self.fetched)]
+        return parsed
+
+    def block(self, block: dict[str, Any]) -> Block:
+        parsed = Block([], [self.declare(argument["#"], argument["TT"]) for argument in block["args"]])
+        for op in block["ops"]:
+            if op["#"] == "p":
+                self.weight(op)
+                continue
+            dialect, _, kind = op["#"].partition(".")
+            kind = _PREFIXES.get(dialect, f"{dialect}.") + kind
+            inputs = [operand["%"] or None for operand in op.get("I", ())]
+            outputs: list[Any] = [self.declare(result["%"], result["TT"]) for result in op.get("O", ())]
+            attributes = {attribute["N"]: _attribute(attribute["AT"]) for attribute in op.get("A", ())}
+            if kind in ("data", "feed"):
+                self.program.inputs.append((attributes["name"], outputs[0]))
+            elif kind == "fetch":
+                self.fetched.append((attributes["col"], attributes["name"], op["I"][0]["%"]))
+            elif kind == "cf_yield":
+                parsed.results = [operand["%"] for operand in op["I"]]
+            elif kind != "builtin_shadow_output":
+                name = f"{attributes.get('struct_name', '').lstrip('/')}{kind}.{outputs[0] if outputs else 0}"
+                blocks = [self.block(inner) for region in op.get("regions", ()) for inner in region["blocks"]]
+                if kind.endswith("_") and kind[:-1] in CONVERTERS and kind not in CONVERTERS:
+                    kind, attributes["in_place"] = kind[:-1], True
+                parsed.ops.append(Op(kind, name, inputs, outputs, attributes, blocks))
+        return parsed
+
+    def weight(self, op: dict[str, Any]) -> None:
+        value, name = self.declare(op["O"]["%"], op["O"]["TT"]), op["A"][3]
+        if op.get("OA", [True])[0]:  # The others, such as an RNN's dropout state, have no record.
+            self.program.weights[name] = self.program.declared[value]
+            self.program.weight_names[value] = name
+
+    def declare(self, value: int, kind: dict[str, Any]) -> int:
+        if kind["#"].endswith(("t_dtensor", "t_dtensor_array")):
+            element, dims = kind["D"][:2]
+            self.program.declared[value] = Declared(DTYPES.get(element["#"].removeprefix("0.t_")), tuple(dims))
+        return value
+
+
+def _attribute(attribute: dict[str, Any]) -> Any:
+    if "VD" in attribute:
+        return float(attribute["VD"])
+    kind, value = attribute["#"], attribute.get("D")
+    if kind == "0.a_array":
+        return [_attribute(item) for item in attribute["D"]]
+    if kind == "1.a_dtype":
+        return DTYPES.get(attribute["D"])
+    return attribute["D"][1] if kind == "1.a_scalar" else value
