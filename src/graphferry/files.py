@@ -1,7 +1,7 @@
 """Writing a file whole or not at all, and reading and writing named arrays."""
 
 import os
-import secrets
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,19 +27,21 @@ def check_target(path: Path, sources: Iterable[StrPath] = ()) -> None:
 
 @contextmanager
 def replacing(path: StrPath, sources: Iterable[StrPath] = ()) -> Iterator[Path]:
-    """Yields a temporary path beside `path`. What the block writes there becomes `path` only if the block succeeds."""
-    path = Path(path)
-    temporary = path.parent / f".graphferry-{secrets.token_hex(8)}{path.suffix}"
+    """Yields a temporary path. What the block writes there, or beside it, is moved into place only on success."""
+    path, sources = Path(path), list(sources)
     try:
         check_target(path, sources)
-        temporary.touch(exist_ok=False)
-        try:
-            yield temporary
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".graphferry-", dir=path.parent) as folder:
+            yield (main := Path(folder, path.name))
+            sides = [file for file in Path(folder).iterdir() if file != main]
+            for file in (*sides, main):
+                check_target(path.with_name(file.name), sources)
+                with file.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+            if sides:
+                path.unlink(missing_ok=True)  # After a crash, an old file must not be left with new side files.
+            for file in (*sides, main):
+                file.replace(path.with_name(file.name))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 

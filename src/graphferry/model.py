@@ -1,7 +1,7 @@
 """`load`, and the model it returns."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,16 @@ import numpy as np
 import onnx_ir as ir
 
 from graphferry import passes, readers
+from graphferry.backends.onnxruntime import Runner
 from graphferry.errors import InputError, ModelError
+from graphferry.examples import Example, Ranges, check_example
 from graphferry.files import StrPath, check_target
 from graphferry.graph import OPSET, clone
+from graphferry.graph.shapes import name_input_dims
+from graphferry.passes.fp16 import to_float16
+from graphferry.passes.ranges import overflowing
 from graphferry.signature import TensorSpec
 from graphferry.writers import onnx as onnx_writer
-
-Example = Mapping[str, Any] | Sequence[Any] | np.ndarray
-Ranges = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +43,18 @@ class Model:
         check_target(path, self.sources)
         graph = self.graph
         if precision == "fp16":
-            from graphferry.passes.fp16 import to_float16
-
-            to_float16(graph := clone(graph))
+            to_float16(graph := clone(graph), keep=self._overflowing())
         graph = onnx_writer.standardize(graph, OPSET if opset is None else opset)
         for value, spec in zip(graph.graph.outputs, self.outputs, strict=True):
-            if spec.shape is not None:
-                value.shape = ir.Shape(spec.shape)
+            if spec.shape is not None:  # ONNX's checker wants a rank; a name that says nothing is left out.
+                value.shape = ir.Shape([d if isinstance(d, int) or d.isidentifier() else None for d in spec.shape])
         onnx_writer.write(graph, path, self.sources)
+
+    def _overflowing(self) -> set[str]:
+        if self.example is None:
+            return set()
+        inputs = list(self.example.values())
+        return overflowing(self.graph, lambda probe: Runner(probe).run(inputs))
 
 
 def load(source: Any, example: Example | None = None, shapes: Mapping[str, str] | None = None) -> Model:
@@ -69,8 +75,9 @@ def load(source: Any, example: Example | None = None, shapes: Mapping[str, str] 
         declared = graph.meta.get("declared_shapes") or [None] * len(graph.graph.outputs)
 
     ranges = ranges | _apply_shapes(graph, shapes or {})
+    name_input_dims(graph.graph)
     inputs = [_describe_input(value) for value in graph.graph.inputs]
-    arrays = None if example is None else _check_example(inputs, example, ranges)
+    arrays = None if example is None else check_example(inputs, example, ranges)
     if shapes or not isinstance(source, Model):
         passes.optimize(graph)
     outputs = [_describe_output(v, shape, inputs) for v, shape in zip(graph.graph.outputs, declared, strict=True)]
@@ -92,18 +99,21 @@ def parse_ranges(name: str, text: str) -> Ranges:
 def _apply_shapes(graph: ir.Model, shapes: Mapping[str, str]) -> dict[str, Ranges]:
     if not isinstance(shapes, Mapping):
         raise InputError("shapes must be a dict by input name, as in {'x': '1:8x3x224x224'}")
+    name_input_dims(graph.graph)
     values = {value.name: value for value in graph.graph.inputs}
     result = {}
     for name, text in shapes.items():
         if name not in values:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, values))}")
         value, ranges = values[name], parse_ranges(name, text)
-        dims = list(value.shape or [f"input{list(values).index(name)}_dim{axis}" for axis in range(len(ranges))])
+        dims = [None] * len(ranges) if value.shape is None else list(value.shape)
+        pairs = list(zip(dims, ranges, strict=False))
         if len(dims) != len(ranges) or any(
-            isinstance(d, int) and r != (d, d) for d, r in zip(dims, ranges, strict=True)
+            isinstance(dim, int) and not low <= dim <= high for dim, (low, high) in pairs
         ):
             raise InputError(f"the shape {text} doesn't fit input {name!r}, which is {value.shape}")
-        value.shape = ir.Shape([low if low == high else dim for dim, (low, high) in zip(dims, ranges, strict=True)])
+        ranges = tuple((dim, dim) if isinstance(dim, int) else limits for dim, limits in pairs)
+        value.shape = ir.Shape([low if low == high else dim for dim, (low, high) in pairs])
         result[name] = ranges
     return result
 
@@ -116,7 +126,7 @@ def _describe_input(value: ir.Value) -> TensorSpec:
 
 
 def _describe_output(value: ir.Value, declared: Any, inputs: list[TensorSpec]) -> TensorSpec:
-    """What the source declares fills in where inference finds no size and no input's dimension."""
+    """Dynamic sizes keep the source's names. Its declared sizes may be stale, so they count only if the rank is unknown."""
     if not isinstance(value.type, ir.TensorType):
         return TensorSpec(value.name or "", np.dtype(object), None)
     shape = declared if value.shape is None else value.shape
@@ -126,12 +136,6 @@ def _describe_output(value: ir.Value, declared: Any, inputs: list[TensorSpec]) -
     dims = [dim if isinstance(dim, int) else dim.value or "?" for dim in shape]
     if declared is not None and len(declared) == len(dims):
         for axis, (dim, told) in enumerate(zip(dims, declared, strict=True)):
-            if isinstance(dim, str) and not any(name in dim for name in names):
-                dims[axis] = (told if told >= 0 else "?") if isinstance(told, int) else told.value or dim
+            if isinstance(dim, str) and dim not in names:
+                dims[axis] = dim if isinstance(told, int) else told.value or dim
     return TensorSpec(value.name or "", value.type.dtype.numpy(), tuple(dims))
-
-
-def _check_example(inputs: list[TensorSpec], example: Example, ranges: dict[str, Ranges]) -> dict[str, np.ndarray]:
-    if not isinstance(example, Mapping):
-        example = dict(zip([spec.name for spec in inputs], example if isinstance(example, tuple | list) else [example]))
-    return {spec.name: np.asarray(example[spec.name]) for spec in inputs}

@@ -75,10 +75,25 @@ class Runner:
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self._session is None:
             raise BackendError("the engine is closed")
-        try:
-            return self._session.run(self._outputs, dict(zip(self._inputs, inputs, strict=True)))
-        except Exception as error:
-            raise BackendError(f"ONNX Runtime failed: {_explain(error)}") from error
+        return _run(self._session, self._outputs, dict(zip(self._inputs, inputs, strict=True)))
 
     def close(self) -> None:
         self._session = None
+
+
+class StockSession:
+    """An ONNX file as ONNX Runtime alone reads it, with none of graphferry's changes."""
+
+    def __init__(self, model: bytes | str, threads: int | None = None) -> None:
+        self._session = open_session(model, threads)
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return dict(zip(self._outputs, _run(self._session, self._outputs, inputs), strict=True))
+
+
+def _run(session: Any, outputs: Sequence[str | None], inputs: dict[Any, np.ndarray]) -> list[np.ndarray]:
+    try:
+        return session.run(outputs, inputs)
+    except Exception as error:
+        raise BackendError(f"ONNX Runtime failed: {_explain(error)}") from error

@@ -3,6 +3,7 @@
 A rule edits the node in place, or returns the value that replaces it. It declines before it edits.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -158,7 +159,49 @@ def dft(g: Builder, node: ir.Node) -> None:
     set_inputs(node, *node.inputs[:2])
 
 
-@DOWNGRADES("GroupNormalization-21", "HammingWindow-29")
+@DOWNGRADES("LayerNormalization-17")
+def layer_norm(g: Builder, node: ir.Node) -> ir.Value:
+    """ONNX's own definition takes the variance as E[x^2] - E[x]^2, which cancels when the mean is large."""
+    x: Any = node.inputs[0]
+    axis, rank = node.attributes.get_int("axis", -1), _rank(x)
+    if any(value.name for value in node.outputs[1:]) or x.dtype is None or (axis >= 0 and rank is None):
+        raise Decline("with its statistics, or on a tensor of unknown rank, it needs opset 17")
+    axes = list(range(axis, 0 if axis < 0 else rank or 0))
+    dtype = ir.DataType.DOUBLE if x.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
+    wide = _as(g, x, dtype)
+    centred = g.Sub(wide, g.ReduceMean(wide, axes))
+    variance = g.ReduceMean(g.Pow(centred, g.constant(2, dtype)), axes)
+    deviation = g.Sqrt(g.Add(variance, g.constant(node.attributes.get_float("epsilon", 1e-5), dtype)))
+    y = g.Mul(_as(g, g.Div(centred, deviation), x.dtype), node.inputs[1])
+    return y if operand(node, 2) is None else g.Add(y, node.inputs[2])
+
+
+@DOWNGRADES("GroupNormalization-21")
+def group_norm(g: Builder, node: ir.Node) -> ir.Value:
+    x: Any = node.inputs[0]
+    if (rank := _rank(x)) is None or x.dtype is None:
+        raise Decline("on a tensor of unknown rank, it needs opset 21")
+    ones = np.ones(node.attributes["num_groups"].value, x.dtype.numpy())
+    epsilon = node.attributes.get_float("epsilon", 1e-5)
+    y = g.InstanceNormalization(g.Reshape(x, [0, len(ones), -1]), ones, ones * 0, epsilon=epsilon)
+    scale, bias = (g.Reshape(value, [-1] + [1] * (rank - 2)) for value in node.inputs[1:])
+    return g.Add(g.Mul(g.Reshape(y, g.Shape(x)), scale), bias)
+
+
+def _as(g: Builder, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+    return x if x.dtype == dtype else g.Cast(x, to=dtype)
+
+
+@DOWNGRADES("Max-12", "Min-12")
+def integer_extreme(g: Builder, node: ir.Node) -> ir.Value | None:
+    dtype = node.outputs[0].dtype
+    if dtype is None or not dtype.is_integer():
+        return None
+    beats = "Greater" if node.op_type == "Max" else "Less"
+    return functools.reduce(lambda a, b: g.Where(g.node(beats, a, b), a, b), node.inputs)
+
+
+@DOWNGRADES("HammingWindow-29")
 def changed_meaning(g: Builder, node: ir.Node) -> None:
     raise Decline("it means something else in earlier opsets")
 

@@ -30,7 +30,10 @@ def expand(node: ir.Node, schema: OpSchema, version: int) -> bool:
     function = onnx.FunctionProto.FromString(body)
     if not function.node:
         return False
+    del function.output[len(node.outputs) :]
     function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
+    made = {name for inner in function.node for name in inner.output}
+    function.output[:] = [name if name in made else function.input[0] for name in function.output]  # Left-out outputs.
     for inner in inline(node, function, version):
         if version == OPSET:
             infer_node(inner)

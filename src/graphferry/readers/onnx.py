@@ -75,7 +75,6 @@ def _convert(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
 
     # Files often carry shapes from before an edit, which ONNX Runtime ignores. Only the inputs' are trusted.
     declared = [value.shape for value in model.graph.outputs]
-    _name_dynamic_dimensions(model.graph.inputs)
     _forget_shapes(model)
     refused = _check_ops(model, imports)
     model.opset_imports.update({n.domain: imports.get(n.domain, 1) for n in model.graph.all_nodes()} | {"": version})
@@ -157,19 +156,6 @@ def _load_weights(model: ir.Model, weights: Weights) -> None:
                     node.attributes[name] = ir.AttrTensor(name, weights.load(attribute.value))
 
 
-def _name_dynamic_dimensions(inputs: Iterable[ir.Value]) -> None:
-    """Dimensions of one name are taken to be equal, so placeholders and a name repeated within a shape get their own."""
-    for index, value in enumerate(inputs):
-        if value.shape is None:
-            continue
-        dims: list[int | str] = []
-        for axis, dim in enumerate(value.shape):
-            size = dim if isinstance(dim, int) else dim.value
-            vague = size < 0 if isinstance(size, int) else size in (None, "", "?", "-1", "None", "unk", *dims)
-            dims.append(f"input{index}_dim{axis}" if vague or size is None else size)
-        value.shape = ir.Shape(dims)
-
-
 def _forget_shapes(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         for value in node.outputs:
@@ -211,7 +197,6 @@ def _upgrade(model: ir.Model, rest_is_sound: bool) -> list[opsets.Refusal]:
     refused = opsets.convert(model, OPSET)
     constants.lift(model)
     if waiting and rest_is_sound and not refused:
-        _forget_shapes(model)
         shapes.infer(model)
         for node in waiting:
             node.version = versions[node]

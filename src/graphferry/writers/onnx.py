@@ -1,7 +1,6 @@
 """Writes ONNX files that any runtime reads."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 
 import onnx
@@ -71,11 +70,10 @@ def refer_outside(value: ir.Value, location: str, offset: int) -> None:
 def write(model: ir.Model, path: Path, sources: Iterable[Path] = ()) -> None:
     """Writes, and uses up, a model from `standardize`. Large weights go to `path` + '.data'."""
     weights = large_weights(model.graphs())
-    with ExitStack() as stack:
-        temporary = stack.enter_context(files.replacing(path, sources))
+    with files.replacing(path, sources) as temporary:
         if sum(tensor.nbytes for _, tensor in weights) > MAX_INLINE_BYTES:
-            side = path.with_name(f"{path.name}.data")
-            with stack.enter_context(files.replacing(side, sources)).open("wb") as file:
+            side = temporary.with_name(f"{path.name}.data")
+            with side.open("wb") as file:
                 for value, tensor in weights:
                     file.write(bytes(-file.tell() % _ALIGNMENT))
                     refer_outside(value, side.name, file.tell())

@@ -1,0 +1,85 @@
+"""The `graphferry` command's arguments. The work is in `commands`, which `--help` doesn't load."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from graphferry import __version__
+from graphferry.errors import Error, printable
+
+_EXIT_CODES = "exit codes: 0 success, 1 error, 2 wrong usage, 3 the numbers differ, 4 the check was inconclusive"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="graphferry", description="Run and convert PaddlePaddle and ONNX models.", epilog=_EXIT_CODES
+    )
+    parser.add_argument("--version", action="version", version=f"graphferry {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, takes_model: bool = True) -> Any:
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES, allow_abbrev=False)
+        add = sub.add_argument
+        add("--json", action="store_true", help="print the report as JSON")
+        if takes_model:
+            add(
+                "model", metavar="MODEL", help="a Paddle model (file, folder or prefix), an .onnx file or a .gfe engine"
+            )
+            add("--input", metavar="IN.npz", help="the inputs, by name")
+            add("--shape", action="append", default=[], metavar="NAME=DIMS", help="as in x=1:8x3x224x224; repeatable")
+            add("--backend", default="auto", help="cuda, onnxruntime or auto (default: cuda if a GPU is usable)")
+            add("--precision", default="fp32", choices=("fp32", "tf32", "fp16"), help="default: fp32")
+            add("--device", type=_whole(0), default=0, metavar="N", help="the GPU's number (default: 0)")
+            add("--threads", type=_whole(1), metavar="N", help="CPU threads (default: one for each core)")
+        return add
+
+    add = command("run", "Run a model on the arrays of an .npz file.")
+    add("--output", required=True, metavar="OUT.npz", help="where the outputs go, by name")
+
+    add = command("convert", "Write a model as ONNX or as an engine, and check the result by running it.")
+    add("output", metavar="OUT", help="an .onnx or .gfe file")
+    add("--opset", type=int, help="the ONNX opset, from 11 up (default: 21)")
+    add("--tolerance", type=float, help="the largest error allowed (default: by precision)")
+    add("--no-check", action="store_true", help="don't run the written file")
+
+    add = command("verify", "Compare a backend, or a converted file, with a CPU run or with recorded outputs.")
+    add("other", nargs="?", metavar="CONVERTED", help="a file made from MODEL, to check in its place")
+    add("--expected", metavar="OUT.npz", help="the source framework's outputs for --input")
+    add("--tolerance", type=float, help="the largest error allowed (default: by precision)")
+
+    add = command("bench", "Time a model.")
+    add("--runs", type=_whole(1), metavar="N", help="timed runs (default: as many as fit in a second)")
+    add("--profile", action="store_true", help="also time each kernel (cuda)")
+
+    command("ops", "List the ops that are read, and those that have GPU kernels.", takes_model=False)
+    return parser
+
+
+def _whole(least: int) -> Any:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number from {least} up, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        from graphferry import commands
+
+        code = getattr(commands, arguments.command)(arguments)
+        sys.stdout.flush()
+        return code
+    except (Error, MemoryError) as error:
+        lines = (str(error) if isinstance(error, Error) else f"out of memory. {error}").split("\n")
+        print("graphferry: error:", "\n".join(map(printable, lines)), file=sys.stderr)
+        return getattr(error, "exit_code", 1)
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,198 @@
+"""`verify`: do two runs of a model give the same numbers?"""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+import graphferry as gf
+from graphferry import readers
+from graphferry.accuracy import TOLERANCES, Comparison, Status, compare
+from graphferry.backends.onnxruntime import Runner, StockSession
+from graphferry.errors import BackendError, InputError, printable
+from graphferry.examples import Arrays, Example, check_example, describe, run_on_generated
+from graphferry.model import Model, load
+from graphferry.opening import is_engine_file, open_engine
+
+Run = Callable[[Arrays], Arrays]
+
+_ROUNDING = {"fp32": 2.0**-21, "tf32": 2.0**-11, "fp16": 2.0**-11}  # For fp32, a few roundings' worth.
+_FEWEST_ALIKE = 16  # Fewer equal elements than this may well be a shape or a count.
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True only if every output passed."""
+
+    subject: str
+    reference: str
+    inputs: dict[str, str]
+    generated_inputs: bool
+    tolerance: float
+    outputs: dict[str, Comparison]
+
+    @property
+    def status(self) -> Status:
+        found = {comparison.status for comparison in self.outputs.values()}
+        return "failed" if "failed" in found else "passed" if found == {"passed"} else "inconclusive"
+
+    def __bool__(self) -> bool:
+        return self.status == "passed"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"status": self.status, **asdict(self)}
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{name} {kind}" for name, kind in self.inputs.items()) or "none"
+        lines = [
+            f"checked    {self.subject}",
+            f"against    {self.reference}",
+            f"inputs     {inputs}{' (generated)' if self.generated_inputs else ''}",
+        ]
+        for name, result in self.outputs.items():
+            lines.append(f"output     {name}: {result.status}, {result.reason or f'error {result.error:.2e}'}")
+        hint = "; check again with real inputs" if self.status == "inconclusive" and self.generated_inputs else ""
+        lines.append(f"result     {self.status} (tolerance {self.tolerance:g}){hint}")
+        return "\n".join(map(printable, lines))
+
+
+def verify(
+    model: Any,
+    other: Any = None,
+    *,
+    backend: str = "auto",
+    precision: str = "fp32",
+    example: Example | None = None,
+    expected: Example | None = None,
+    shapes: Mapping[str, str] | None = None,
+    tolerance: float | None = None,
+    device: int = 0,
+    threads: int | None = None,
+) -> Verification:
+    """Runs `model` (or `other`, a file or engine made from it) on a backend, and compares the outputs with a reference.
+
+    The reference is `expected`, the source framework's outputs for `example`, or else the unsimplified model on the
+    CPU. Without `example`, inputs are generated. The tolerance follows the precision unless it is given.
+    """
+    if precision not in TOLERANCES:
+        raise InputError(f"unknown precision {precision!r}; choose from {', '.join(TOLERANCES)}")
+    if tolerance is not None and not 0 <= tolerance < np.inf:
+        raise InputError(f"the tolerance must be a number from 0 up, not {tolerance}")
+    loaded = None if is_engine_file(model) or isinstance(model, gf.Engine) else load(model, example, shapes)
+    if loaded is None and expected is None:
+        raise InputError("an engine has no reference of its own: name its source model first, or give expected outputs")
+    inputs: Any = example if loaded is None else loaded.example
+    if expected is not None and inputs is None and (loaded is None or loaded.inputs):
+        raise InputError("expected outputs need the inputs that they were recorded for (--input or example=)")
+
+    with ExitStack() as stack:
+        if backend in ("auto", "onnxruntime") and _is_onnx_file(other):
+            run, subject = StockSession(os.fspath(other), threads).run, f"{other} in stock ONNX Runtime"
+        else:
+            source = (loaded or model) if other is None else other
+            engine = stack.enter_context(open_engine(source, backend, precision, inputs, shapes, device, threads))
+            run, precision = engine.run, precision if engine.precision == "fp32" else engine.precision
+            name = source if isinstance(source, str | os.PathLike) else "the model"
+            subject = f"{name} on {engine.backend} in {engine.precision}"
+            if not isinstance(inputs, Mapping | None):
+                inputs = check_example(engine.inputs, inputs, {})
+        tolerance = TOLERANCES[precision] if tolerance is None else tolerance
+
+        if expected is not None:
+            got = run(inputs := inputs or {})
+            outputs = _compare_all(got, _by_name(expected, list(got)), tolerance)
+            return Verification(subject, "the recorded outputs", describe(inputs), False, tolerance, outputs)
+
+        assert loaded is not None
+        reference, description = _reference(model, loaded, threads)
+        generated = inputs is None
+        inputs, want = (
+            run_on_generated(reference, loaded.inputs, loaded.shapes) if generated else (inputs, reference(inputs))
+        )
+        outputs = _compare_all(run(inputs), want, tolerance)
+    if any(result.status == "failed" for result in outputs.values()):
+        outputs = _excuse_unstable(outputs, want, reference(_nudged(inputs, _ROUNDING[precision])), tolerance)
+    return Verification(subject, description, describe(inputs), generated, tolerance, outputs)
+
+
+def _is_onnx_file(source: Any) -> bool:
+    if not isinstance(source, str | os.PathLike) or not Path(source).is_file():
+        return False
+    return readers.onnx.recognizes(Path(source))
+
+
+def _reference(source: Any, model: Model, threads: int | None) -> tuple[Run, str]:
+    """The run that shares least with the one being checked, and its description."""
+    origin = model.sources[0] if model.sources and model.sources[0].is_file() else None
+    with suppress(BackendError):  # ONNX Runtime may not know the file's opset.
+        if _is_onnx_file(origin):
+            return StockSession(str(origin), threads).run, "the source file in stock ONNX Runtime"
+    origin = source if isinstance(source, onnx.ModelProto) else origin
+    runner = Runner(model.graph if origin is None else readers.read(origin), threads)
+
+    def run(inputs: Arrays) -> Arrays:
+        results = runner.run([inputs[spec.name] for spec in model.inputs])
+        return {spec.name: result for spec, result in zip(model.outputs, results, strict=True)}
+
+    state = "loaded model" if origin is None else "source as graphferry reads it, unsimplified,"
+    return run, f"the {state} on the CPU (not the source framework)"
+
+
+def _by_name(expected: Example, names: list[str]) -> Arrays:
+    """Recorded outputs go by name, or by position: a tuple, output0, output1..., or NumPy's own arr_0, arr_1..."""
+    if not isinstance(expected, Mapping):
+        expected = {
+            f"output{i}": a for i, a in enumerate(expected if isinstance(expected, tuple | list) else [expected])
+        }
+    for keys in (names, *([f"{stem}{index}" for index in range(len(names))] for stem in ("output", "arr_"))):
+        if set(keys) == set(expected):
+            return {name: np.asarray(expected[key]) for name, key in zip(names, keys, strict=True)}
+    raise InputError(f"the expected outputs are {list(expected)}, but the model's are {names} (or output0, output1...)")
+
+
+def _compare_all(got: Arrays, want: Arrays, tolerance: float) -> dict[str, Comparison]:
+    results = {name: _compare(got.get(name), array, tolerance) for name, array in want.items()}
+    return results | {
+        name: Comparison("failed", None, "the reference has no such output") for name in got.keys() - want
+    }
+
+
+def _compare(got: Any, want: Any, tolerance: float) -> Comparison:
+    if got is None:
+        return Comparison("failed", None, "this output is missing")
+    if isinstance(want, list):  # A sequence of tensors or of maps.
+        if len(got) != len(want):
+            return Comparison("failed", None, f"the sequence has {len(got)} items, expected {len(want)}")
+        items = ([[*x.values()] if isinstance(x, dict) else x for x in sequence] for sequence in (got, want))
+        parts = [compare(a, b, tolerance) for a, b in zip(*items, strict=True)]
+        empty = Comparison("inconclusive", 0.0, "the output is empty")
+        return max(parts, key=lambda part: (part.status == "failed", not part, part.error or 0), default=empty)
+    result = compare(got, want, tolerance)
+    if result and want.size >= _FEWEST_ALIKE and (want == want.flat[0]).all():
+        return Comparison("inconclusive", result.error, f"every element of the expected output is {want.flat[0]}")
+    return result
+
+
+def _nudged(inputs: Arrays, rounding: float) -> Arrays:
+    random = np.random.default_rng(0)
+    return {
+        name: np.asarray(x * (1 + random.uniform(-rounding, rounding, x.shape)), x.dtype) if x.dtype.kind == "f" else x
+        for name, x in inputs.items()
+    }
+
+
+def _excuse_unstable(
+    results: dict[str, Comparison], want: Arrays, again: Arrays, tolerance: float
+) -> dict[str, Comparison]:
+    """A failure says nothing where the reference fails as badly against itself, as with random ops or tied scores."""
+    for name, drift in _compare_all(again, want, tolerance).items():
+        result = results[name]
+        if result.status == drift.status == "failed" and result.error and result.error <= 10 * (drift.error or 0):
+            reason = f"error {result.error:.2e}, but rounding the inputs moves the reference by {drift.error:.2e}"
+            results = results | {name: Comparison("inconclusive", result.error, reason)}
+    return results
