@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from graphferry.compiling import compile
     from graphferry.engine import Engine
     from graphferry.model import Model, load
+    from graphferry.reloading import load_engine
     from graphferry.verification import verify
 
 __version__ = "0.1.0"
@@ -24,6 +25,7 @@ __all__ = [
     "benchmark",
     "compile",
     "load",
+    "load_engine",
     "verify",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "benchmark": "benchmarking",
     "compile": "compiling",
     "load": "model",
+    "load_engine": "reloading",
     "verify": "verification",
 }
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from graphferry.errors import InputError, printable
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -13,3 +15,16 @@ class TensorSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...] | None
+
+    def check(self, array: Any) -> Any:
+        """Refuses an input of another type or shape. Returns it in the machine's byte order."""
+        if array.dtype != self.dtype:
+            if array.dtype.newbyteorder("=") != self.dtype and (self.dtype.kind, array.dtype.kind) != ("O", "U"):
+                raise InputError(f"input {self.name!r} must be {self.dtype}, not {array.dtype}")
+            array = array.astype(self.dtype)
+        if self.shape is not None and array.shape != self.shape:
+            pairs = zip(self.shape, array.shape, strict=False)
+            if len(array.shape) != len(self.shape) or any(type(dim) is int and dim != size for dim, size in pairs):
+                wanted = printable(", ".join(map(str, self.shape)))
+                raise InputError(f"input {self.name!r} must have shape [{wanted}], not {list(array.shape)}")
+        return array

@@ -1,0 +1,87 @@
+"""Moves pointwise kernels into the stores of the kernels that feed them, then drops the stores nobody reads."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from graphferry.backends.cuda.kernels.base import Kernel
+from graphferry.backends.cuda.kernels.pointwise import Pointwise
+from graphferry.backends.cuda.symbolic import integers
+from graphferry.backends.cuda.symbolic.integers import Int
+from graphferry.backends.cuda.symbolic.tensors import Buffer, Index, probe
+
+MOST_STORES = 24
+
+
+def fuse(kernels: list[Kernel]) -> list[Kernel]:
+    fused: list[Kernel] = []
+    written: dict[Buffer, int] = {}
+    for kernel in _pruned(kernels):
+        # Everything else that it reads is older than its latest source, so it may move up to there.
+        reads = kernel.reads()
+        home = max((written[buffer] for buffer in reads if buffer in written), default=None)
+        if home is None or not _absorb(fused[home], kernel):
+            home = len(fused)
+            fused.append(kernel)
+        for store in kernel.stores:
+            written[store.buffer] = max(home, written.get(store.buffer, 0))
+    return _pruned(fused)
+
+
+def _pruned(kernels: list[Kernel]) -> list[Kernel]:
+    needed: set[Buffer] = set()
+    kept: list[Kernel] = []
+    for kernel in reversed(kernels):
+        for store in kernel.stores:
+            store.live = store.buffer.kind == "output" or store.buffer in needed
+        if any(store.live for store in kernel.stores):
+            needed.update(kernel.reads())
+            kept.append(kernel)
+    return kept[::-1]
+
+
+def _absorb(home: Kernel, guest: Kernel) -> bool:
+    """Succeeds if each element of `guest` reads from `home` only what one and the same element of it computed."""
+    if type(guest) is not Pointwise or len(home.stores) >= MOST_STORES:
+        return False
+    (store,) = guest.stores
+    if integers.product(guest.shape) != integers.product(home.shape) or store.scatters:
+        return False
+    sources = {source.buffer: source for source in home.stores}
+    first = next(load for load in guest.stored_loads(probe(guest.shape)) if load.args[0] in sources)
+    invert = _inverse(first.args[1], guest.shape)
+    if invert is None:
+        return False
+
+    def locate(index: Index) -> Index:
+        return invert(sources[first.args[0]].place(index))
+
+    index = probe(home.shape)
+    for buffer, offset in (load.args for load in guest.stored_loads(locate(index))):
+        if buffer in sources and not (sources[buffer].whole and offset == sources[buffer].place(index)):
+            return False
+    home.stores.append(replace(store, place=lambda i: store.place(locate(i)), value=lambda i: store.value(locate(i))))
+    home.nodes += guest.nodes
+    return True
+
+
+def _inverse(offset: Int, shape: Index) -> Callable[[Int], Index] | None:
+    """If `offset` lays the shape out densely, in any order of axes: the function from an offset to its index."""
+    index = probe(shape)
+    left, order, stride = {axis for axis, size in enumerate(shape) if size != 1}, [], integers.product([])
+    while left:
+        axis = next(
+            (a for a in left if not integers.varying(offset - index[a] * stride) & integers.varying(index[a])), -1
+        )
+        if axis < 0:
+            return None
+        left.remove(axis)
+        order.insert(0, axis)
+        offset, stride = offset - index[axis] * stride, stride * shape[axis]
+    if offset != 0:
+        return None
+
+    def invert(flat: Int) -> Index:
+        found = dict(zip(order, integers.unravel(flat, [shape[axis] for axis in order]), strict=True))
+        return tuple(found.get(axis, 0) for axis in range(len(shape)))
+
+    return invert

@@ -1,0 +1,1 @@
+"""Kernel templates. Each has slots for its loads and stores, which fusion fills."""

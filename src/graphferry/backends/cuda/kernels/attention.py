@@ -1,0 +1,79 @@
+"""softmax(scale * q @ k.T + bias) @ v in one kernel, with a running maximum and sum over tiles of keys."""
+
+from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target, power_of_two
+from graphferry.backends.cuda.kernels.emitter import Emitter
+from graphferry.backends.cuda.kernels.functions import storage_type
+from graphferry.backends.cuda.kernels.matmul import dot
+from graphferry.backends.cuda.symbolic import integers, scalars
+from graphferry.backends.cuda.symbolic.integers import Int, ceil_div
+from graphferry.backends.cuda.symbolic.scalars import FLOAT32, Scalar
+from graphferry.backends.cuda.symbolic.tensors import Tensor
+
+WIDEST_HEAD = 256
+
+
+class Attention(Kernel):
+    label = "attention"
+
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, zero_nan: bool, precision: str
+    ) -> None:
+        super().__init__((*q.shape[:-1], v.shape[-1]))
+        self.q, self.k, self.v, self.bias = q, k, v, bias
+        self.scale, self.zero_nan, self.precision = scale, zero_nan, precision
+
+    def operands(self) -> list[Scalar]:
+        return [tensor.expression for tensor in (self.q, self.k, self.v, self.bias) if tensor is not None]
+
+    def configs(self, now: Now, target: Target) -> list[Config]:
+        queries, keys = (max(16, power_of_two(now(tensor.shape[-2]))) for tensor in (self.q, self.k))
+        if not target.architecture:
+            return [Config((min(queries, 64), min(keys, 32)))]
+        head = power_of_two(max(now(self.q.shape[-1]), now(self.v.shape[-1]), 16))
+        busy = now(integers.product(self.shape[:-1])) > 64 * target.processors
+        tiles = [(64, 64, 4), (128, 64, 8), (64, 128, 4), (128, 128, 8), (64, 32, 4)]
+        if not busy:
+            tiles = [(16, 128, 4), (32, 128, 4), (64, 128, 4), (64, 64, 4), (16, 256, 4), (64, 256, 4), (16, 64, 1)]
+        widest = max(16, (1 << 15) // (head * self.q.dtype.itemsize**2 // 2))
+        found = [Config((min(m, queries), min(n, keys, widest)), warps, 2) for m, n, warps in tiles]
+        return list(dict.fromkeys([*found, Config((16, 16))]))
+
+    def write(self, out: Emitter, config: Config, target: Target) -> Int:
+        (height, width), dtype = config.tile, self.q.dtype
+        *heads, queries, depth = self.q.shape
+        keys, values = self.v.shape[-2:]
+        assert isinstance(depth, int) and isinstance(values, int)
+        deep, wide = max(16, power_of_two(depth)), max(16, power_of_two(values))
+        grid = (*heads, ceil_div(queries, height))
+        *head, tile = out.block(*grid)
+        m, e = out.lanes("m", height, "[:, None]", tile, queries), out.lanes("e", wide, "[None, :]", 0, values)
+        across, down = out.lanes("da", deep, "[None, :]"), out.lanes("db", deep, "[:, None]")
+        key_columns, key_rows = out.lanes("sa", width, "[None, :]"), out.lanes("sb", width, "[:, None]")
+
+        q = out.tile(self.q.at((*head, m, across)), dtype, (height, deep), (across, depth))
+        out.line(f"result = tl.zeros({(height, wide)}, tl.float32)")
+        out.line(f"total = tl.zeros({(height, 1)}, tl.float32)")
+        out.line(f'peak = tl.full({(height, 1)}, float("-inf"), tl.float32)')
+        with out.loop("step", ceil_div(keys, width)) as step:
+            column, row = step * width + key_columns, step * width + key_rows
+            k = out.tile(self.k.at((*head, column, down)), dtype, (deep, width), (column, keys), (down, depth))
+            v = out.tile(self.v.at((*head, row, e)), dtype, (width, wide), (row, keys))
+            out.line(f"products = {dot(q, k, 'None', dtype, self.precision)}")
+            scores = out.named("products", FLOAT32, "m", "sa") * self.scale
+            if self.bias is not None:
+                scores += self.bias.at((*head, m, column))
+            tile_scores = out.value(scalars.masked(scores, [scalars.below(column, keys)], float("-inf")))
+            out.line(f"higher = tl.maximum(peak, tl.max({tile_scores}, 1, keep_dims=True))")
+            out.line('level = tl.where(higher == float("-inf"), 0.0, higher)')
+            out.line(f"weights = tl.exp({tile_scores} - level)")
+            out.line("decay = tl.exp(peak - level)")
+            out.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)")
+            out.line("peak = higher")
+            weights = f"weights.to({storage_type(dtype)})"
+            out.line(f"result = {dot(weights, v, 'None' if step == 0 else 'result * decay', dtype, self.precision)}")
+        out.line("result = result * (1.0 / total)")
+        if self.zero_nan:
+            out.line("result = tl.where(total > 0, result, 0.0)")
+        out.named("result", FLOAT32, "m", "e")
+        self.finish(out, (*head, m, e))
+        return integers.product(grid)

@@ -1,0 +1,63 @@
+# mypy: ignore-errors
+"""The Triton functions that generated kernels call. Importing this module imports Triton."""
+
+import hashlib
+import linecache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice  # noqa: F401
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait  # noqa: F401
+
+
+def define(source: str, **replacements: Any) -> Any:
+    """The Triton function for a generated source, which holds numbers and no text from a model."""
+    name = f"<kernel {hashlib.sha256(source.encode()).hexdigest()}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads it back
+    scope = globals() | replacements
+    exec(compile(source, name, "exec"), scope)
+    return triton.jit(scope["kernel"])
+
+
+def argument_type(name: str) -> str:
+    """Triton's spelling of '*float16' or 'int32'."""
+    return name.rstrip("?").replace("float", "fp").replace("uint", "u").replace("int", "i")
+
+
+@triton.jit
+def multiply(a, b):
+    return a * b
+
+
+@triton.jit
+def floor_mod(a, b):
+    remainder = a % b
+    return tl.where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
+
+
+@triton.jit
+def with_nans(tile, extreme):
+    """Triton's row maximum and minimum skip NaN; this puts it back."""
+    if tile.dtype.is_floating():
+        extreme += tl.sum(tl.where(tile != tile, tile, 0.0), 1, keep_dims=True)
+    return extreme.to(tile.dtype)
+
+
+@triton.jit
+def half_gelu(x):
+    """The erf form of GELU to within 3e-5, as x * sigmoid(an odd polynomial fitted to it)."""
+    square = tl.minimum(x * x, 50.0)
+    return x / (1.0 + tl.exp2(x * (-2.3011213 + square * (-0.10677573 + square * 0.0010142631))))
+
+
+@triton.jit
+def round_tf32(x):
+    """Tensor cores would truncate."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, x)
+
+
+@triton.jit
+def prefetch(pointers):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)

@@ -1,0 +1,57 @@
+"""One element per lane. It also serves small windows (depthwise convolutions, pools), whose taps are unrolled."""
+
+from collections.abc import Sequence
+
+from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target, in_order, power_of_two, spread
+from graphferry.backends.cuda.kernels.emitter import READY, Emitter
+from graphferry.backends.cuda.symbolic import integers
+from graphferry.backends.cuda.symbolic.integers import Int
+from graphferry.backends.cuda.symbolic.tensors import Index, probe, replaced
+
+WINDOW_LOADS = 8
+
+
+class Pointwise(Kernel):
+    label = "pointwise"
+
+    def __init__(self, shape: Index, order: Sequence[int]) -> None:
+        super().__init__(shape)
+        self.order = order
+
+    def configs(self, now: Now, target: Target) -> list[Config]:
+        size, loads = now(self.extent()), len(self.stored_loads(probe(self.shape)))
+        if not target.architecture:
+            return [
+                Config((min(power_of_two(size), 1 << 14),), unroll=self._unrolls()[-1] if loads > WINDOW_LOADS else 1)
+            ]
+
+        def cost(config: Config) -> float:
+            # Wide lanes and shared taps save instructions, but only many warps hide latency.
+            each = config.tile[0] // 128
+            work = loads * (2 + each) * (0.5 + 0.5 * config.unroll) + 6 * each * config.unroll
+            warps = size / (32 * each * config.unroll) / (4 * target.processors)
+            return work * (1.5 + warps) * (1 + (each * config.unroll * loads > 1000))
+
+        unrolls = self._unrolls() if loads > WINDOW_LOADS else [1]
+        ranked = sorted((Config((128 * each,), unroll=u) for each in (8, 4, 2, 1) for u in unrolls), key=cost)
+        return ranked[: 5 if loads > WINDOW_LOADS else 2]
+
+    def _unrolls(self) -> list[int]:
+        """Neighbours along the last axis share most taps, so one lane can compute several."""
+        width = self.shape[-1] if len(self.shape) > 2 and self.order[-1] != len(self.shape) - 1 else 1
+        return [u for u in (1, 2, 4, 7) if all(c % u == 0 for c in integers.terms(width).values())]
+
+    def write(self, out: Emitter, config: Config, target: Target) -> Int:
+        (tile,), last = config.tile, len(self.shape) - 1
+        shape = self.shape if config.unroll == 1 else replaced(self.shape, last, self.shape[last] // config.unroll)
+        size = integers.product(shape)
+        blocks = integers.ceil_div(size, tile)
+        (block,) = out.block(blocks)
+        if tile * len(self.stored_loads(probe(self.shape))) > 128 * 256:
+            out.earliest = READY
+        index = in_order(spread(out.lanes("x", tile, "", block, size), shape, self.order))
+        if config.unroll == 1:
+            self.finish(out, index)
+        else:
+            self.finish(out, *(replaced(index, last, index[last] * config.unroll + u) for u in range(config.unroll)))
+        return blocks

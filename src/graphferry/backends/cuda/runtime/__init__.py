@@ -1,0 +1,1 @@
+"""Runs compiled plans. Nothing here imports Triton or ONNX, except the interpreter."""

@@ -1,0 +1,164 @@
+"""A GPU, through the CUDA driver API."""
+
+import ctypes
+import statistics
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from graphferry.backends.cuda.runtime.plan import Binary, Call, Target
+from graphferry.errors import BackendError
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError as error:
+    raise BackendError("the cuda backend needs Linux and the cuda extra: pip install '.[cuda]' in a clone") from error
+
+OLDEST_ARCHITECTURE = 80
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise BackendError(f"CUDA failed with {result[0].name}")
+    return result[-1]
+
+
+class Block:
+    """Memory that is freed with this object. `host` views it, if it is pinned host memory."""
+
+    def __init__(self, device: "Gpu", size: int, pinned: bool = False) -> None:
+        self.size, room = size, max(size, 1)
+        self.pointer = int(check(cu.cuMemHostAlloc(room, 0) if pinned else cu.cuMemAlloc(room)))
+        if pinned:
+            self.host = np.ctypeslib.as_array((ctypes.c_uint8 * room).from_address(self.pointer))
+        device.release_with(self, _free, cu.cuMemFreeHost if pinned else cu.cuMemFree, self.pointer)
+
+
+def _free(free: Callable[[int], Any], pointer: int) -> None:
+    cu.cuCtxSynchronize()  # Queued work may still use it.
+    free(pointer)
+
+
+class Graph:
+    """Kernels in a chain. From sm_90 on, each may start while the one before still runs, up to its own wait."""
+
+    def __init__(self, device: "Gpu", calls: Sequence[Call]) -> None:
+        self._binaries = [call.binary for call in calls]  # Their code stays loaded for as long as they live.
+        self._graph, self._nodes, self._parameters = check(cu.cuGraphCreate(0)), [], []
+        for binary, blocks, arguments in calls:
+            values = (ctypes.c_int64 * binary.parameters)(*arguments)  # An int32 is the low half.
+            first = ctypes.addressof(values)
+            pointers = (ctypes.c_void_p * binary.parameters)(*range(first, first + 8 * binary.parameters, 8))
+            node = cu.CUDA_KERNEL_NODE_PARAMS()
+            node.func, node.sharedMemBytes = device.function(binary), binary.shared_bytes
+            node.gridDimX, node.gridDimY, node.gridDimZ = blocks, 1, 1
+            node.blockDimX, node.blockDimY, node.blockDimZ = binary.threads, 1, 1
+            node.kernelParams = ctypes.addressof(pointers)
+            self._nodes.append(check(cu.cuGraphAddKernelNode(self._graph, None, 0, node)))
+            self._parameters.append((node, values, pointers))
+        if (edges := len(calls) - 1) > 0:
+            edge = cu.CUgraphEdgeData()
+            if device.target.dependent_launch:
+                edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+                edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            check(cu.cuGraphAddDependencies(self._graph, self._nodes[:-1], self._nodes[1:], [edge] * edges, edges))
+        self._executable = check(cu.cuGraphInstantiate(self._graph, 0))
+        device.release_with(self, cu.cuGraphExecDestroy, self._executable)
+        device.release_with(self, cu.cuGraphDestroy, self._graph)
+
+    def patch(self, call: int, argument: int, value: int) -> None:
+        """Changes an argument for later launches."""
+        node, values, _ = self._parameters[call]
+        values[argument] = value
+        check(cu.cuGraphExecKernelNodeSetParams(self._executable, self._nodes[call], node))
+
+    def launch(self, stream: int) -> None:
+        check(cu.cuGraphLaunch(self._executable, stream))
+
+
+class Gpu:
+    """Its methods are called inside `with gpu:`, which leaves the thread's own CUDA context as it was."""
+
+    def __init__(self, ordinal: int) -> None:
+        try:
+            check(cu.cuInit(0))
+            handle = check(cu.cuDeviceGet(ordinal))
+        except (BackendError, RuntimeError, OSError) as error:
+            raise BackendError(
+                f"the cuda backend needs an NVIDIA GPU and its driver; GPU {ordinal}: {error}"
+            ) from error
+
+        def attribute(name: str) -> int:
+            return check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
+
+        name = check(cu.cuDeviceGetName(128, handle)).split(b"\0")[0].decode()
+        architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        if architecture < OLDEST_ARCHITECTURE:
+            raise BackendError(f"the cuda backend needs sm_{OLDEST_ARCHITECTURE} or later; {name} is sm_{architecture}")
+        shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.target = Target(name, architecture, attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
+        self.ordinal, self._context = ordinal, check(cu.cuDevicePrimaryCtxRetain(handle))
+        self._functions: weakref.WeakKeyDictionary[Binary, Any] = weakref.WeakKeyDictionary()
+
+    def __enter__(self) -> "Gpu":
+        cu.cuCtxPushCurrent(self._context)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def release_with(self, owner: object, release: Callable[..., Any], *arguments: Any) -> None:
+        def in_context() -> None:
+            with self:
+                release(*arguments)
+
+        weakref.finalize(owner, in_context).atexit = False
+
+    def function(self, binary: Binary) -> Any:
+        if binary not in self._functions:
+            module = check(cu.cuModuleLoadData(binary.code))
+            self.release_with(binary, _free, cu.cuModuleUnload, module)
+            function = check(cu.cuModuleGetFunction(module, b"kernel"))
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(function, limit, binary.shared_bytes))
+            self._functions[binary] = function
+        return self._functions[binary]
+
+    def allocate(self, size: int, pinned: bool = False) -> Block:
+        return Block(self, size, pinned)
+
+    def new_stream(self, owner: object) -> int:
+        stream = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        self.release_with(owner, cu.cuStreamDestroy, stream)
+        return stream
+
+    def copy(self, to: int, source: int, size: int, stream: int) -> None:
+        """Between any two of host and device memory."""
+        if size:
+            check(cu.cuMemcpyAsync(to, source, size, stream))
+
+    def wait(self, stream: int | None = None) -> None:
+        check(cu.cuCtxSynchronize() if stream is None else cu.cuStreamSynchronize(stream))
+
+    def record(self, calls: Sequence[Call]) -> Graph:
+        return Graph(self, calls)
+
+    def time(self, calls: Sequence[Call], rounds: int = 3) -> float:
+        """Median microseconds for the calls as one graph, launched back to back."""
+        graph, events = self.record(calls), [check(cu.cuEventCreate(0)) for _ in range(rounds + 1)]
+        stream = self.new_stream(graph)
+        for event in events:
+            for _ in range(3):
+                graph.launch(stream)
+            check(cu.cuEventRecord(event, stream))
+        self.wait(stream)
+        times = [check(cu.cuEventElapsedTime(a, b)) * 1e3 / 3 for a, b in zip(events, events[1:], strict=False)]
+        for event in events:
+            cu.cuEventDestroy(event)
+        return statistics.median(times)
+
+
+open_gpu = cache(Gpu)

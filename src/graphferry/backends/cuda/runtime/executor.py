@@ -1,0 +1,253 @@
+"""Runs one segment: finds a plan for the inputs' sizes, lays out its memory, and replays its CUDA graph."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphferry.backends.cuda.runtime.arrays import Caller, GpuArray, to_host
+from graphferry.backends.cuda.runtime.plan import Call, Launch, Plan, aligned, describe
+from graphferry.errors import InputError
+
+MOST_GRAPHS = 64
+MOST_PLANS = 8
+Layout = tuple[tuple[int, ...], np.dtype[Any]]
+
+
+class Workspace:
+    """The memory of one segment. Its blocks only grow, and all sizes share them."""
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.blocks: dict[Any, Any] = {}
+        self.moves = 0  # how often a block has moved, which outdates the graphs that point into it
+        self.stream = device.new_stream(self)
+        self.fault = self.reserve("fault", 4, pinned=True).host.view(np.int32)
+        self.fault[0] = 0
+
+    def reserve(
+        self, name: Any, size: int, pinned: bool = False, content: Callable[[int], np.ndarray] | None = None
+    ) -> Any:
+        if name not in self.blocks or self.blocks[name].size < size:
+            if name in self.blocks:
+                size, self.moves = max(size, self.blocks.pop(name).size * 5 // 4), self.moves + 1
+            self.blocks[name] = self.device.allocate(size, pinned)
+            if content is not None:
+                data = content(size)
+                self.device.copy(self.blocks[name].pointer, data.ctypes.data, size, self.stream)
+                self.device.wait(self.stream)
+        return self.blocks[name]
+
+    def bind(
+        self, plan: Plan, sizes: list[Any], launches: Sequence[Launch], ends: dict[tuple[str, int], int]
+    ) -> Callable[[Launch], Call]:
+        """Makes room for the launches. `ends` has the addresses of inputs and outputs, where they are known."""
+        offsets, total = plan.arrange(sizes)
+        scratch, counters = (
+            max((sizes[getattr(x, name)] for x in launches), default=0) for name in ("scratch", "counters")
+        )
+        arena = self.reserve("arena", total + scratch).pointer
+        bases = {
+            "constant": self.reserve(plan, plan.constants.size, content=lambda _: plan.constants).pointer,
+            "counters": self.reserve("counters", counters, content=lambda size: np.zeros(size, np.uint8)).pointer,
+            "scratch": arena + total,
+            "fault": self.blocks["fault"].pointer,
+        }
+        addresses = [
+            bases[slot.kind] + slot.where
+            if slot.kind in bases
+            else ends.get((slot.kind, slot.where), arena + offsets.get(n, 0))
+            for n, slot in enumerate(plan.memory)
+        ]
+        return lambda x: Call(
+            plan.binaries[x.binary],
+            sizes[x.blocks],
+            [*(addresses[n] for n in x.pointers), *(sizes[n] for n in x.sizes)],
+        )
+
+    def stage(self, inputs: Sequence[Any], outputs: Sequence[Layout], stream: int) -> tuple[list[int], list[int]]:
+        """Uploads the host arrays among the inputs through pinned memory, and makes room for the outputs beside them.
+
+        Returns the device address of each input and output, and its offset in the staging blocks.
+        """
+        lengths = [x.nbytes * (type(x) is not GpuArray) for x in inputs]
+        lengths += [math.prod(shape) * dtype.itemsize for shape, dtype in outputs]
+        *starts, total = itertools.accumulate(map(aligned, lengths), initial=0)
+        pinned, base = self.reserve("pinned", total, pinned=True), self.reserve("staging", total).pointer
+        addresses = [base + start for start in starts]
+        for position, x in enumerate(inputs):
+            if type(x) is GpuArray:
+                addresses[position] = x.pointer
+            else:
+                np.ndarray(x.shape, x.dtype, pinned.host, starts[position])[...] = x
+        self.device.copy(base, pinned.pointer, starts[len(inputs)] if outputs else total, stream)
+        return addresses, starts
+
+    @contextmanager
+    def staged(
+        self, plan: Plan, sizes: list[Any], inputs: Sequence[Any], launches: Sequence[Launch]
+    ) -> Iterator[Callable[[Launch], Call]]:
+        """For timing: binds everything, with outputs that go nowhere."""
+        addresses, _ = self.stage(inputs, _layouts(plan, sizes), self.stream)
+        self.device.wait()
+        yield self.bind(plan, sizes, launches, dict(zip(_ends(len(inputs), plan), addresses, strict=True)))
+        self.device.wait()
+
+
+def _layouts(plan: Plan, sizes: list[Any]) -> list[Layout]:
+    return [(tuple(sizes[step] for step in shape), np.dtype(dtype)) for dtype, shape in plan.outputs]
+
+
+def _ends(inputs: int, plan: Plan) -> list[tuple[str, int]]:
+    return [*(("input", n) for n in range(inputs)), *(("output", n) for n in range(len(plan.outputs)))]
+
+
+@dataclass
+class Bound:
+    """A plan at one set of sizes. `uses[n]` are the arguments that hold `addresses[n]`, an input's or an output's."""
+
+    plan: Plan
+    sizes: list[Any]
+    outputs: list[Layout]
+    graph: Any
+    addresses: list[int]
+    uses: list[list[tuple[int, int]]]
+
+
+class Executor:
+    """`build(inputs)` makes a plan when none fits. The host reads the inputs at the positions `read`. Not thread-safe."""
+
+    def __init__(self, device: Any, build: Callable[[Sequence[Any]], Plan], read: Sequence[int]) -> None:
+        self.device, self.build, self.read = device, build, read
+        self.plans: list[Plan] = []
+        self.compiles = 0
+        self._bound: dict[Any, Bound] = {}
+        self._stream: int | None = None  # where work may still be running
+        with device:
+            self._space = Workspace(device)
+
+    @property
+    def memory(self) -> int:
+        return sum(block.size for name, block in self._space.blocks.items() if name not in ("pinned", "fault"))
+
+    def prepare(self, inputs: Sequence[Any]) -> tuple[Plan, list[Any]]:
+        form, symbols = describe(inputs, self.read)
+        for plan in self.plans:
+            if plan.form == form and (sizes := plan.sizes(symbols)) is not None:
+                return plan, sizes
+        with self.device:
+            plan = self.build(inputs)
+        self.compiles += 1
+        self.plans.insert(0, plan)
+        if len(self.plans) > MOST_PLANS:
+            self._bound.clear()
+            self._space.blocks.pop(self.plans.pop(), None)
+        sizes = plan.sizes(symbols)
+        assert sizes is not None
+        return plan, sizes
+
+    def _find(self, inputs: Sequence[Any]) -> Bound:
+        key = (
+            *[(x.shape, x.steps if type(x) is GpuArray else None) for x in inputs],
+            *[inputs[position].tobytes() for position in self.read],
+        )
+        bound = self._bound.pop(key, None) or self._bind(inputs)
+        self._bound[key] = bound  # The dict's order is that of use.
+        return bound
+
+    def _bind(self, inputs: Sequence[Any]) -> Bound:
+        plan, sizes = self.prepare(inputs)
+        moves = self._space.moves
+        call = self._space.bind(plan, sizes, plan.launches, {})
+        if moves != self._space.moves:
+            self._bound.clear()
+        elif len(self._bound) >= MOST_GRAPHS:
+            del self._bound[next(iter(self._bound))]
+        uses: dict[tuple[str, int], list[tuple[int, int]]] = {end: [] for end in _ends(len(inputs), plan)}
+        for number, launch in enumerate(plan.launches):
+            for argument, slot in enumerate(launch.pointers):
+                uses.get((plan.memory[slot].kind, plan.memory[slot].where), []).append((number, argument))
+        graph = self.device.record([call(launch) for launch in plan.launches])
+        return Bound(plan, sizes, _layouts(plan, sizes), graph, [0] * len(uses), list(uses.values()))
+
+    def _readable(self, inputs: Sequence[Any], caller: Caller | None) -> Sequence[Any]:
+        return [to_host(x, caller) if n in self.read else x for n, x in enumerate(inputs)] if self.read else inputs
+
+    def run(
+        self, inputs: Sequence[Any], caller: Caller | None = None, out: Sequence[GpuArray | None] = ()
+    ) -> list[Any]:
+        """With a caller, results stay on the GPU, in `out` where that has a buffer of the right shape."""
+        inputs, device, space = self._readable(inputs, caller), self.device, self._space
+        if caller is not None and caller.device != device.ordinal:
+            raise InputError(
+                f"the arrays are on GPU {caller.device}, but the engine is on {device.target.name} {device.ordinal}"
+            )
+        stream = space.stream if caller is None else caller.stream
+        with device:
+            if self._stream != stream and self._stream is not None:
+                device.wait()  # Calls on two streams would share the arena.
+            self._stream = stream
+            self.raise_fault()
+            bound = self._find(inputs)
+            if caller is None:
+                addresses, starts = space.stage(inputs, bound.outputs, stream)
+                self._launch(bound, addresses, stream)
+                return self._download(bound.outputs, addresses[len(inputs) :], starts[len(inputs) :], stream)
+            results = [
+                given if given is not None and given.shape == layout[0] else caller.empty(*layout)
+                for layout, given in itertools.zip_longest(bound.outputs, out)
+            ]
+            mixed = any(type(x) is not GpuArray for x in inputs)
+            sources = space.stage(inputs, (), stream)[0] if mixed else [x.pointer for x in inputs]
+            self._launch(bound, sources + [x.pointer for x in results], stream)
+            if mixed or not caller.asynchronous:
+                device.wait(stream)
+                self.raise_fault()
+            return results
+
+    def _launch(self, bound: Bound, addresses: list[int], stream: int) -> None:
+        if addresses != bound.addresses:
+            for address, before, uses in zip(addresses, bound.addresses, bound.uses, strict=True):
+                for number, argument in uses if address != before else ():
+                    bound.graph.patch(number, argument, address)
+            bound.addresses = addresses
+        bound.graph.launch(stream)
+
+    def _download(self, outputs: list[Layout], addresses: list[int], starts: list[int], stream: int) -> list[Any]:
+        pinned = self._space.blocks["pinned"]
+        views = [np.ndarray(shape, dtype, pinned.host, at) for (shape, dtype), at in zip(outputs, starts, strict=True)]
+        if views:
+            self.device.copy(
+                pinned.pointer + starts[0], addresses[0], starts[-1] + views[-1].nbytes - starts[0], stream
+            )
+        self.device.wait(stream)
+        self._stream = None
+        self.raise_fault()
+        return [view.copy() for view in views]
+
+    def finish(self) -> None:
+        """Waits for queued work, whose fault would otherwise go unreported."""
+        if self._stream is not None:
+            with self.device:
+                self.device.wait()
+        self.raise_fault()
+
+    def raise_fault(self) -> None:
+        if self._space.fault[0]:
+            self._space.fault[0] = 0
+            raise InputError("an index was out of range (in this call or, with GPU tensors, in an earlier one)")
+
+    def profile(self, inputs: Sequence[Any]) -> list[tuple[str, list[str], float]]:
+        """What each kernel adds to the time of those before it, which is its cost in place."""
+        plan, sizes = self.prepare(inputs)
+        with self.device, Workspace(self.device).staged(plan, sizes, inputs, plan.launches) as call:
+            calls = [call(launch) for launch in plan.launches]
+            totals = [0.0, *(self.device.time(calls[: n + 1]) for n in range(len(calls)))]
+        return [
+            (x.label, x.nodes, after - before)
+            for x, before, after in zip(plan.launches, totals, totals[1:], strict=False)
+        ]

@@ -1,0 +1,167 @@
+"""A compiled segment as plain data: what to launch, on which memory, for which input sizes."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+ALIGNMENT = 256
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+# The elementwise functions that shape arithmetic may use, as NumPy computes them.
+HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne", "abs")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "sqrt", "rint", "where", "fmod", "mod")},
+    **{"div": _divide, "min": np.minimum, "max": np.maximum, "cast": np.asarray},
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor, "invert": operator.invert},
+}
+_ARITHMETIC: dict[str, Callable[[list[Any]], Any]] = {
+    "+": sum,
+    "*": math.prod,
+    "min": min,
+    "max": max,
+    "//": lambda x: x[0] // x[1] if x[1] else 0,  # a zero divisor fails a guard anyway
+    "%": lambda x: x[0] % x[1] if x[1] else 0,
+}
+
+
+def evaluate(step: Sequence[Any], earlier: list[Any], symbols: dict[str, Any]) -> Any:
+    """One step of a size program: an op, then its operands, which are positions of earlier steps."""
+    op, *args = step
+    if op == "number":
+        return args[0]
+    if op == "symbol":
+        return symbols[args[0]]
+    if op != "call":
+        return _ARITHMETIC[op]([earlier[arg] for arg in args])
+    name, result_type, types, *operands = args
+    with np.errstate(all="ignore"):
+        typed = [np.asarray(earlier[x]).astype(dtype) for x, dtype in zip(operands, types.split(), strict=True)]
+        return np.asarray(HOST_FUNCTIONS[name](*typed)).astype(result_type).item() + 0
+
+
+@dataclass(frozen=True)
+class Target:
+    """The GPU to compile for. Architecture 0 is Triton's interpreter."""
+
+    name: str
+    architecture: int
+    processors: int
+    shared_bytes: int
+
+    @property
+    def dependent_launch(self) -> bool:
+        return self.architecture >= 90
+
+
+@dataclass
+class Memory:
+    """A kernel's pointer argument. `where` is an input's or output's position, or a constant's byte offset."""
+
+    kind: str  # input, output, constant, temporary, scratch, counters or fault
+    dtype: str
+    where: int
+    size: int  # the step that gives its bytes
+
+
+@dataclass
+class Launch:
+    """One kernel. `blocks`, `sizes`, `scratch` and `counters` are steps of the size program; `pointers` index memory."""
+
+    binary: str
+    blocks: int
+    pointers: list[int]
+    sizes: list[int]
+    scratch: int
+    counters: int
+    label: str
+    nodes: list[str]
+
+
+@dataclass(eq=False)
+class Binary:
+    """A compiled kernel; for the interpreter, its source."""
+
+    code: bytes
+    threads: int = 0
+    shared_bytes: int = 0
+    parameters: int = 0
+
+
+class Call(NamedTuple):
+    """A launch with its sizes and addresses filled in."""
+
+    binary: Binary
+    blocks: int
+    arguments: list[int]
+
+
+@dataclass(eq=False)
+class Plan:
+    """It serves any inputs of the same `form` (ranks, and which are dense) for which each guard step is not negative."""
+
+    form: str
+    steps: list[list[Any]]
+    guards: list[int]
+    memory: list[Memory]
+    launches: list[Launch]
+    outputs: list[tuple[str, list[int]]]
+    constants: np.ndarray
+    binaries: dict[str, Binary] = field(default_factory=dict)
+
+    def sizes(self, symbols: dict[str, Any]) -> list[Any] | None:
+        """The value of each step, or None if a guard fails."""
+        values: list[Any] = []
+        for step in self.steps:
+            if step[0] == "symbol" and step[1] not in symbols:
+                return None
+            values.append(evaluate(step, values, symbols))
+        return values if all(values[guard] >= 0 for guard in self.guards) else None
+
+    def arrange(self, sizes: list[Any]) -> tuple[dict[int, int], int]:
+        """Byte offsets of the temporaries in one arena, and its size. Those never alive together share space."""
+        lives: dict[int, list[int]] = {}
+        for time, launch in enumerate(self.launches):
+            for slot in launch.pointers:
+                if self.memory[slot].kind == "temporary":
+                    lives.setdefault(slot, [time, time])[1] = time
+        offsets: dict[int, int] = {}
+        alive: list[tuple[int, int, int]] = []
+        total = 0
+        for slot, (first, last) in lives.items():
+            alive = sorted(block for block in alive if block[2] >= first)
+            start, length = 0, aligned(sizes[self.memory[slot].size])
+            for taken_from, taken_to, _ in alive:
+                if taken_from - start >= length:
+                    break
+                start = taken_to
+            alive.append((start, start + length, last))
+            offsets[slot], total = start, max(total, start + length)
+        return offsets, total
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def describe(inputs: Sequence[Any], read: Sequence[int]) -> tuple[str, dict[str, Any]]:
+    """The form of a segment's inputs, and the values of their symbols. The host reads the inputs listed in `read`."""
+    symbols: dict[str, Any] = {}
+    for position, array in enumerate(inputs):
+        symbols |= {f"size{position}.{axis}": size for axis, size in enumerate(array.shape)}
+        symbols |= {f"stride{position}.{axis}": step for axis, step in enumerate(steps_of(array) or ())}
+        if position in read:
+            symbols |= {f"value{position}.{n}": value + 0 for n, value in enumerate(array.ravel().tolist())}
+    return " ".join(f"{len(x.shape)}{'' if steps_of(x) is None else 's'}" for x in inputs), symbols
+
+
+def steps_of(array: Any) -> tuple[int, ...] | None:
+    """A GPU array's strides if it isn't dense and aligned. Host arrays are made so on their way."""
+    return getattr(array, "steps", None)

@@ -1,0 +1,1 @@
+"""The compiler's terms: integer expressions, scalar expressions, and tensors as functions of an index."""

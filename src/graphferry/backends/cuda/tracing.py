@@ -1,0 +1,92 @@
+"""Takes a segment's nodes through their op functions, for inputs of given sizes, to a list of fused kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from graphferry.backends.cuda import ops  # noqa: F401
+from graphferry.backends.cuda.fusion import fuse
+from graphferry.backends.cuda.kernels.base import Kernel
+from graphferry.backends.cuda.lowering import Lowering
+from graphferry.backends.cuda.ops.registry import OPS, host_work
+from graphferry.backends.cuda.runtime.plan import describe, steps_of
+from graphferry.backends.cuda.symbolic.integers import Atom, Int, row_major
+from graphferry.backends.cuda.symbolic.sizes import Sizes
+from graphferry.backends.cuda.symbolic.tensors import Buffer, Tensor
+from graphferry.errors import InputError, printable
+from graphferry.graph import attributes, op_name
+from graphferry.partition import Part
+
+
+@dataclass
+class Trace:
+    form: str
+    sizes: Sizes
+    kernels: list[Kernel]
+    outputs: list[Buffer]
+
+
+def host_inputs(part: Part) -> list[int]:
+    """The positions of the inputs whose values decide shapes."""
+    needed = {value for values in host_work(part.nodes)[1].values() for value in values}
+    return [position for position, value in enumerate(part.inputs) if value in needed]
+
+
+def trace(part: Part, inputs: Sequence[Any], precision: str) -> Trace:
+    """`inputs` are arrays, of which only the layouts count, and the values of those that decide shapes."""
+    form, symbols = describe(inputs, host_inputs(part))
+    lower = Lowering(Sizes(symbols), precision)
+    named: dict[str, Int] = {}
+    tensors = {
+        value: _input(lower.sizes, position, value, array, named)
+        for position, (value, array) in enumerate(zip(part.inputs, inputs, strict=True))
+    }
+
+    def tensor(value: ir.Value) -> Tensor:
+        if value not in tensors:
+            assert value.const_value is not None
+            tensors[value] = Tensor.constant(value.const_value.numpy())
+        return tensors[value]
+
+    arithmetic, leaving = host_work(part.nodes)[0], set(part.outputs)
+    for node in part.nodes:
+        lower.on_host, lower.outputs = node in arithmetic, len(node.outputs)
+        if not lower.on_host and node.name and node.name not in lower.pending:
+            lower.pending.append(node.name)
+        try:
+            results = OPS[op_name(node)](lower, *(value and tensor(value) for value in node.inputs), **attributes(node))
+        except InputError as error:
+            raise InputError(printable(f"the inputs don't fit node {node.name} ({node.op_type}): {error}")) from None
+        for value, result in zip(node.outputs, results if isinstance(results, list) else [results], strict=False):
+            users = sum(use.node.op_type not in ("Shape", "Size") for use in value.uses()) + (value in leaving)
+            tensors[value] = result if lower.on_host else lower.settled(result, users)
+
+    outputs = []
+    for position, result in enumerate(map(tensor, part.outputs)):
+        outputs.append(Buffer("output", result.dtype, result.shape, row_major(result.shape), position))
+        lower.copy(result, outputs[-1])
+    return Trace(form, lower.sizes, fuse(lower.kernels), outputs)
+
+
+def _input(sizes: Sizes, position: int, value: ir.Value, array: Any, named: dict[str, Int]) -> Tensor:
+    shape = []
+    for axis, now in enumerate(array.shape):
+        symbol = f"size{position}.{axis}"
+        declared = value.shape[axis] if value.shape is not None and len(value.shape) == len(array.shape) else None
+        given = Atom("symbol", (symbol,), 0).expr
+        if now == 0 or (isinstance(declared, int) and declared == now):
+            shape.append(sizes.fixed(given))
+            continue
+        sizes.at_least(given, 1)
+        size: Int = Atom("symbol", (symbol, "positive"), 1).expr
+        # Dimensions of one name share a symbol for as long as they really are equal.
+        first = (
+            named.setdefault(declared.value, size) if isinstance(declared, ir.SymbolicDim) and declared.value else size
+        )
+        shape.append(first if sizes.equal(first, size) else size)
+    if steps_of(array) is None:
+        return Tensor.of(Buffer("input", array.dtype, tuple(shape), row_major(shape), position))
+    strides = tuple(Atom("symbol", (f"stride{position}.{axis}",), 0).expr for axis in range(len(shape)))
+    return Tensor.of(Buffer("input", array.dtype, tuple(shape), strides, position, aligned=False))

@@ -1,0 +1,58 @@
+"""The process that runs Triton's compiler. It answers each line of jobs on standard input with a line of results."""
+
+import base64
+import json
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.cache import triton_key
+
+from graphferry.backends.cuda.kernels.library import argument_type, define
+
+MOST_WORKERS = 32
+
+
+def compile_one(job: list[Any]) -> list[Any] | str:
+    text, types, warps, stages, architecture = job
+    function = define(text)
+    signature = {name: argument_type(kind) for name, kind in zip(function.arg_names, types, strict=True)}
+    aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if kind[0] == "*" and kind[-1] != "?"}
+    options = {"num_warps": warps, "num_stages": stages, "sanitize_overflow": False}
+    try:
+        kernel = triton.compile(
+            ASTSource(function, signature, {}, aligned), GPUTarget("cuda", architecture, 32), options
+        )
+    except Exception as error:
+        return f"{error!r} {error.__cause__ or ''}"
+    # Triton appends hidden parameters, whose number differs between its releases.
+    parameters = len(set(re.findall(r"kernel_param_\d+", kernel.asm["ptx"])))
+    code = base64.b64encode(kernel.asm["cubin"]).decode()
+    return [code, 32 * kernel.metadata.num_warps, kernel.metadata.shared, parameters]
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Whatever Triton prints must not get among the answers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    triton_key()  # It hashes all of Triton: once here, not once in each worker.
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ |= {"TRITON_CACHE_DIR": scratch, "TRITON_DISABLE_LINE_INFO": "1"}  # Line info would hold paths.
+        with ProcessPoolExecutor(
+            min(len(os.sched_getaffinity(0)), MOST_WORKERS), multiprocessing.get_context("fork")
+        ) as pool:
+            for line in sys.stdin:
+                print(json.dumps(list(pool.map(compile_one, json.loads(line)))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
