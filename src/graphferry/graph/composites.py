@@ -19,7 +19,7 @@ _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def expand(model: ir.Model, keep: Collection[str] = ()) -> None:
-    """Replaces composites by their decompositions, except those named in `keep` ('Attention' or 'graphferry.Attention')."""
+    """Replaces composites by their decompositions, but for those in `keep`, named with or without their domain."""
 
     def pending() -> list[ir.Node]:
         nodes = model.graph.all_nodes()

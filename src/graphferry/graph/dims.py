@@ -32,12 +32,16 @@ class Dim(ir.SymbolicDim):
         self.natural = natural or min(terms.values()) > 0
 
     def __add__(self, other: Any) -> Any:
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for atoms, n in _terms(other).items():
             terms[atoms] = terms.get(atoms, 0) + n
         return _size(terms, self.natural and is_natural(other))
 
     def __mul__(self, other: Any) -> Any:
+        if other == 1:
+            return self
         terms: Terms = {}
         for (left, m), (right, n) in itertools.product(self.terms.items(), _terms(other).items()):
             atoms = tuple(sorted(left + right))
@@ -57,6 +61,8 @@ class Dim(ir.SymbolicDim):
 
     def __floordiv__(self, divisor: Any) -> Any:
         """Divides by a positive int."""
+        if divisor == 1:
+            return self
         whole = _size({atoms: n // divisor for atoms, n in self.terms.items()})
         rest = {atoms: n % divisor for atoms, n in self.terms.items() if n % divisor}
         offset = rest.get((), 0)
@@ -216,7 +222,7 @@ def shape_of(value: ir.Value | None) -> list[Size] | None:
     return None if shape is None else [_adopted(dim) for dim in shape]
 
 
-def _adopted(dim: int | ir.SymbolicDim) -> Size:
+def _adopted(dim: Any) -> Size:
     if isinstance(dim, int):
         return dim if dim >= 0 else unknown()
     if isinstance(dim, Dim):

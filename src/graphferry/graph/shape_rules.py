@@ -116,7 +116,7 @@ def _adaptive_pool(x: Value, sizes: Value | None = None, *, output_size: Ints = 
     shape = shape_of(x)
     if sizes is not None and contents(sizes) is None:
         return x.dtype, shape and [*shape[:2], *[None] * (len(shape) - 2)]
-    return x.dtype, [*(shape or [None, None])[:2], *(output_size if sizes is None else _elements(sizes))]
+    return x.dtype, [*(shape or [unknown(), unknown()])[:2], *(output_size if sizes is None else _elements(sizes))]
 
 
 def _windows(
@@ -136,7 +136,7 @@ def _windows(
     counts: list[Any] = []
     for axis, (length, stride) in enumerate(zip(lengths, strides, strict=True)):
         reach = (kernel_shape[axis] - 1) * dilations[axis] + 1
-        room = length + pads[axis] + pads[rank + axis] - reach
+        room = length + (pads[axis] + pads[rank + axis] - reach)
         if auto_pad.startswith("SAME"):
             counts.append((length + stride - 1) // stride if dilations[axis] == 1 else None)
         elif isinstance(room, int) and room < 0:

@@ -68,7 +68,7 @@ def infer_node(node: ir.Node) -> None:
 def _infer_graph(graph: ir.Graph) -> None:
     for value in graph.initializers.values():
         if value.const_value is not None and not value.is_graph_input():
-            value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape)
+            value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape.numpy())
     for node in graph:
         infer_node(node)
 
@@ -179,7 +179,7 @@ def _infer_scan(node: ir.Node) -> None:
     for index, (x, each) in enumerate(zip(node.inputs[count:], body.inputs[count:], strict=False)):
         if sizes := shape_of(x):
             steps = sizes.pop(options["scan_input_axes"][index] if "scan_input_axes" in options else 0)
-        _record(each, x and x.type, sizes)
+        _record(each, None if x is None else x.type, sizes)
     _infer_carried(body, list(zip(node.inputs[:count], body.inputs, body.outputs, node.outputs, strict=False)))
     for index, (each, y) in enumerate(zip(body.outputs[count:], node.outputs[count:], strict=False)):
         if (stacked := None if each.shape is None else _static(each)) is not None:

@@ -34,7 +34,7 @@ def optimize(model: ir.Model) -> None:
 
 
 def _simplify(graph: ir.Graph, rules: Rules, rounds: int) -> None:
-    """Takes every dynamic size to be independent: exporters give one name to sizes that differ, and runtimes allow it."""
+    """Takes dynamic sizes to be independent: exporters give one name to sizes that differ, and runtimes allow it."""
     declared = [x.shape for x in graph.inputs]
     for x in graph.inputs:
         x.shape = None if x.shape is None else ir.Shape([n if isinstance(n, int) else None for n in x.shape])

@@ -146,7 +146,7 @@ def into_producer(g: Rewriter, node: ir.Node) -> ir.Value | None:
     if op == "MatMul" and (w.ndim != 2 or np.all(chain.scale == 1)):
         return None
     axis = 1 if op.startswith("Conv") else -1
-    channels = (shape_of(chain.x) or [None])[axis]
+    channels = chain.x.shape[axis] if chain.x.shape else None
     if not isinstance(channels, int):
         return None
     scale, shift = (_along(c, rank, axis, channels) for c in (chain.scale, chain.shift))

@@ -47,9 +47,9 @@ def _softmax(weights: ir.Value, reader: ir.Node) -> tuple[ir.Node, bool] | None:
         return None
     condition, zero, plain = operands(where)
     test, node = only_from(condition, where, "IsNaN"), made_by(plain, "Softmax")
-    if test is None or node is None or test.inputs[0] is not plain or number(zero) != 0 or not keeps_shape(plain, zero):
+    if test is None or node is None or number(zero) != 0 or not keeps_shape(plain, zero):
         return None
-    alone = node.graph is reader.graph and len(plain.uses()) == 2 and not plain.is_graph_output()
+    alone = node.graph is reader.graph and set(plain.consumers()) == {test, where} and not plain.is_graph_output()
     return (node, True) if alone else None
 
 

@@ -40,10 +40,14 @@ def _is_worth_folding(node: ir.Node) -> bool:
         return False
     if not all(y.shape is not None and y.shape.is_static() for y in node.outputs):
         return False
-    given, made = (sum(math.prod(x.shape) for x in xs if x is not None) for xs in (node.inputs, node.outputs))  # type: ignore[arg-type]
+    given, made = (sum(map(_size, xs)) for xs in (node.inputs, node.outputs))
     if node.op_type in ("MatMul", "Erf"):  # Slow.
         return given + made <= _MOST_ELEMENTS
     return made <= max(given, _MOST_REPEATED if node.op_type in _REPEATING else _MOST_ELEMENTS)
+
+
+def _size(value: ir.Value | None) -> int:
+    return 0 if value is None or value.shape is None else math.prod(value.shape.numpy())
 
 
 @RULES("If")

@@ -16,7 +16,7 @@ from graphferry.passes.rewriting import prune
 from graphferry.passes.risks import ATTENTION, MOVES, NORMS, POOLS, PRODUCTS, TINY, risky_values
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-_HALF_OPS = (UNARY | ARITHMETIC | COMPARISONS | MOVES | NORMS | POOLS | PRODUCTS) | {
+_HALF_OPS = (UNARY - {"Celu"} | ARITHMETIC | COMPARISONS | MOVES | NORMS | POOLS | PRODUCTS) | {
     ATTENTION, "BatchNormalization", "Cast", "ConstantOfShape", "LogSoftmax", "ReduceMax", "ReduceMean", "ReduceMin",
     "Resize", "Softmax",
 }  # fmt: skip
