@@ -51,7 +51,8 @@ class Benchmark:
             *(f"placement  {line}" for line in self.placement.splitlines()),
             f"inputs     {inputs}{' (generated)' if self.generated_inputs else ''}",
             f"first run  {self.first_run_ms:.3f} ms",
-            f"latency    median {self.median_ms:.3f} ms, min {self.min_ms:.3f}, p90 {self.p90_ms:.3f} ({self.runs} runs)",
+            f"latency    median {self.median_ms:.3f} ms, min {self.min_ms:.3f}, p90 {self.p90_ms:.3f}",
+            f"runs       {self.runs}",
         ]
         for kernel in sorted(self.kernels or (), key=lambda kernel: -kernel.microseconds):
             nodes = ", ".join(kernel.nodes[:3]) + (f" and {len(kernel.nodes) - 3} more" if kernel.nodes[3:] else "")

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,17 +67,22 @@ def _whole(least: int) -> Any:
     return parse
 
 
+def _say(kind: str, message: str) -> None:
+    print(f"graphferry: {kind}:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         from graphferry import commands
 
-        code = getattr(commands, arguments.command)(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", str(message))
+            code = getattr(commands, arguments.command)(arguments)
         sys.stdout.flush()
         return code
     except (Error, MemoryError) as error:
-        lines = (str(error) if isinstance(error, Error) else f"out of memory. {error}").split("\n")
-        print("graphferry: error:", "\n".join(map(printable, lines)), file=sys.stderr)
+        _say("error", str(error) if isinstance(error, Error) else f"out of memory. {error}")
         return getattr(error, "exit_code", 1)
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import sys
 import textwrap
 from argparse import Namespace
@@ -13,6 +14,8 @@ from graphferry import files
 from graphferry.errors import InputError, printable
 from graphferry.examples import Arrays, NoExample, describe
 from graphferry.opening import is_engine_file, open_engine
+
+logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # What it warns of, the readers report as errors.
 
 _EXIT_CODES = {"passed": 0, "failed": 3, "inconclusive": 4}
 
@@ -81,11 +84,14 @@ def _check(args: Namespace, model: "gf.Model", draft: Path) -> tuple[Any, str | 
     if args.no_check:
         return None, "--no-check was given"
     _progress("checking it")
-    options = {"precision": args.precision, "tolerance": args.tolerance, "device": args.device, "threads": args.threads}
+    precision = "fp32" if is_engine_file(draft) else args.precision  # An engine knows its own.
+    options = {"precision": precision, "tolerance": args.tolerance, "device": args.device, "threads": args.threads}
     try:
         check = gf.verify(model, draft, **options)
     except NoExample as error:
         return None, f"the file loads, but {error}"
+    except (gf.BackendError, gf.UnsupportedError) as error:
+        raise gf.BackendError(f"{args.output} was not written (--no-check writes it anyway): {error}") from error
     return dataclasses.replace(check, subject=check.subject.replace(str(draft), args.output)), None
 
 

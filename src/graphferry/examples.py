@@ -14,7 +14,7 @@ Example = Mapping[str, Any] | Sequence[Any] | np.ndarray
 Ranges = tuple[tuple[int, int], ...]
 Result = TypeVar("Result")
 
-# A model rarely says which sizes and ids it takes, so a few are tried: an image's side, any other length, an id's bound.
+# A model rarely says which sizes and ids it takes, so a few are tried: an image's side, another length, an id's bound.
 _GUESSES = ((224, 64, 100), (64, 32, 10), (48, 8, 2), (32, 1, 2))
 _MOST_ELEMENTS = 2**30
 
@@ -44,16 +44,11 @@ def _checked(spec: TensorSpec, given: Any, ranges: Ranges | None) -> np.ndarray:
         array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {spec.name!r} must be an array in host memory: {error}") from error
-    if array.dtype.newbyteorder("=") != spec.dtype and not (spec.dtype.kind == "O" and array.dtype.kind == "U"):
-        raise InputError(f"input {spec.name!r} must be {spec.dtype}, not {array.dtype}")
-    if spec.shape is not None:
-        ranges = ranges or tuple((dim, dim) if isinstance(dim, int) else (0, 2**63) for dim in spec.shape)
-        sizes = zip(array.shape, ranges, strict=False)
-        if array.ndim != len(ranges) or any(not low <= size <= high for size, (low, high) in sizes):
-            pairs = zip(spec.shape, ranges, strict=True)
-            wanted = ", ".join(f"{low}:{high}" if low < high < 2**63 else str(dim) for dim, (low, high) in pairs)
-            raise InputError(f"input {spec.name!r} must have shape [{wanted}], not {list(array.shape)}")
-    return array.astype(spec.dtype, copy=False)
+    array = spec.check(array)
+    if ranges and any(not low <= size <= high for size, (low, high) in zip(array.shape, ranges, strict=True)):
+        wanted = ", ".join(f"{low}:{high}" if low < high else str(low) for low, high in ranges)
+        raise InputError(f"input {spec.name!r} must have shape [{wanted}], not {list(array.shape)}")
+    return array
 
 
 def run_on_generated(

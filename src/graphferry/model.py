@@ -126,7 +126,7 @@ def _describe_input(value: ir.Value) -> TensorSpec:
 
 
 def _describe_output(value: ir.Value, declared: Any, inputs: list[TensorSpec]) -> TensorSpec:
-    """Dynamic sizes keep the source's names. Its declared sizes may be stale, so they count only if the rank is unknown."""
+    """Dynamic sizes keep the source's names. Its declared sizes may be stale, so inference comes first."""
     if not isinstance(value.type, ir.TensorType):
         return TensorSpec(value.name or "", np.dtype(object), None)
     shape = declared if value.shape is None else value.shape

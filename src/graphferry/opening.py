@@ -29,9 +29,9 @@ def open_engine(
         return gf.compile(source, backend, precision, example, shapes, device, threads)
     engine = gf.load_engine(source, device=device, threads=threads)
     if backend not in ("auto", engine.backend) or precision not in ("fp32", engine.precision) or shapes:
-        engine.close()
-        raise gf.InputError(
-            f"{source} was built for {engine.backend} in {engine.precision}; "
-            "convert its model again to change the backend, precision or shapes"
-        )
+        with engine:
+            raise gf.InputError(
+                f"{source} was built for {engine.backend} in {engine.precision}; "
+                "convert its model again to change the backend, precision or shapes"
+            )
     return engine

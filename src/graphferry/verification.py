@@ -90,33 +90,36 @@ def verify(
     if expected is not None and inputs is None and (loaded is None or loaded.inputs):
         raise InputError("expected outputs need the inputs that they were recorded for (--input or example=)")
 
+    generated = inputs is None and expected is None
     with ExitStack() as stack:
+        source, engine = (loaded or model) if other is None else other, None
         if backend in ("auto", "onnxruntime") and _is_onnx_file(other):
-            run, subject = StockSession(os.fspath(other), threads).run, f"{other} in stock ONNX Runtime"
+            run = StockSession(os.fspath(other), threads).run
         else:
-            source = (loaded or model) if other is None else other
-            engine = stack.enter_context(open_engine(source, backend, precision, inputs, shapes, device, threads))
-            run, precision = engine.run, precision if engine.precision == "fp32" else engine.precision
-            name = source if isinstance(source, str | os.PathLike) else "the model"
-            subject = f"{name} on {engine.backend} in {engine.precision}"
-            if not isinstance(inputs, Mapping | None):
-                inputs = check_example(engine.inputs, inputs, {})
-        tolerance = TOLERANCES[precision] if tolerance is None else tolerance
-
-        if expected is not None:
+            own_shapes = shapes if other is not None and not is_engine_file(other) else None
+            engine = stack.enter_context(open_engine(source, backend, precision, None, own_shapes, device, threads))
+            run, inputs = engine.run, None if inputs is None else check_example(engine.inputs, inputs, {})
+        if loaded is None or expected is not None:
             got = run(inputs := inputs or {})
-            outputs = _compare_all(got, _by_name(expected, list(got)), tolerance)
-            return Verification(subject, "the recorded outputs", describe(inputs), False, tolerance, outputs)
+            reference, description, want = None, "the recorded outputs", _by_name(expected, list(got))
+        else:
+            reference, description = _reference(model, loaded, threads)
+            if generated:
+                inputs, want = run_on_generated(reference, loaded.inputs, loaded.shapes)
+            else:
+                want = reference(inputs)
+            got = run(inputs)
+        where = "in stock ONNX Runtime" if engine is None else f"on {engine.backend} in {engine.precision}"
+        # Another model may have been saved in `precision`, whatever it now runs in.
+        if engine is not None and (other is None or engine.precision != "fp32"):
+            precision = engine.precision
 
-        assert loaded is not None
-        reference, description = _reference(model, loaded, threads)
-        generated = inputs is None
-        inputs, want = (
-            run_on_generated(reference, loaded.inputs, loaded.shapes) if generated else (inputs, reference(inputs))
-        )
-        outputs = _compare_all(run(inputs), want, tolerance)
-    if any(result.status == "failed" for result in outputs.values()):
+    tolerance = TOLERANCES[precision] if tolerance is None else tolerance
+    outputs = _compare_all(got, want, tolerance)
+    if reference and any(result.status == "failed" for result in outputs.values()):
         outputs = _excuse_unstable(outputs, want, reference(_nudged(inputs, _ROUNDING[precision])), tolerance)
+    named = model if other is None else other
+    subject = f"{named if isinstance(named, str | os.PathLike) else 'the model'} {where}"
     return Verification(subject, description, describe(inputs), generated, tolerance, outputs)
 
 
@@ -143,7 +146,7 @@ def _reference(source: Any, model: Model, threads: int | None) -> tuple[Run, str
     return run, f"the {state} on the CPU (not the source framework)"
 
 
-def _by_name(expected: Example, names: list[str]) -> Arrays:
+def _by_name(expected: Any, names: list[str]) -> Arrays:
     """Recorded outputs go by name, or by position: a tuple, output0, output1..., or NumPy's own arr_0, arr_1..."""
     if not isinstance(expected, Mapping):
         expected = {

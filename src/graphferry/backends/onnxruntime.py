@@ -1,5 +1,6 @@
 """Runs a model on the CPU with ONNX Runtime. The only module that imports it."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -7,11 +8,15 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass, NameFixPass, OutputFixPass
 
-from graphferry.errors import BackendError, printable
+from graphferry.errors import BackendError, UnsupportedError, printable
+from graphferry.graph import IR_VERSION, clone, composites, op_name, subgraphs
 from graphferry.writers.onnx import large_weights, refer_outside, standardize
+
+_NO_KERNEL = re.compile("Could not find an implementation|is not a registered function/op")
 
 
 def _runtime() -> ModuleType:
@@ -44,7 +49,7 @@ def open_session(model: bytes | str, threads: int | None = None, side_files: dic
 def _explain(error: Exception) -> str:
     """The message without its status code, and without the C++ file and function that raised it."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
-    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:[^\n]*?\)(?: const)?(?: \[with [^\]]*\])?|\w+) ", "", text)
+    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:[^\n(]*::[^\n]*?\)(?: const)?(?: \[with [^\]]*\])?|\w+) ", "", text)
     return printable(" ".join(text.split()))
 
 
@@ -54,11 +59,39 @@ def _raw(tensor: ir.TensorProtocol) -> np.ndarray:
     return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
 
 
+def _without_kernels(model: ir.Model) -> list[tuple[str, str, str]]:
+    """ONNX Runtime stops at the first node that it has no kernel for, so each kind of node is tried alone."""
+    composites.expand(model := clone(model))
+    opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+
+    @functools.cache
+    def lacks(graph: bytes) -> bool:
+        alone = onnx.ModelProto(ir_version=IR_VERSION, opset_import=opsets, graph=onnx.GraphProto.FromString(graph))
+        try:
+            open_session(alone.SerializeToString(), threads=1)
+        except BackendError as error:
+            return bool(_NO_KERNEL.search(str(error)))
+        return False
+
+    found = []
+    for node in model.graph.all_nodes():
+        if subgraphs(node) or any(x is not None and x.type is None for x in node.inputs):
+            continue
+        inputs = [x and ir.Value(name=f"x{index}", type=x.type) for index, x in enumerate(node.inputs)]
+        outputs = [ir.Value(name=f"y{index}") for index in range(len(node.outputs))]
+        alone = ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs, name="node")
+        graph = ir.Graph(list(filter(None, inputs)), outputs, nodes=[alone], name="graph")
+        if lacks(ir.to_proto(graph).SerializeToString()):
+            types = ", ".join(str(x.dtype).lower() for x in node.inputs if x is not None)
+            found.append((node.name or "", op_name(node), f"ONNX Runtime has no CPU kernel for it on ({types})"))
+    return list(dict.fromkeys(found))
+
+
 class Runner:
     """Takes and returns arrays in the graph's order. The model is left as it is."""
 
     def __init__(self, model: ir.Model, threads: int | None = None) -> None:
-        model = standardize(model)
+        source, model = model, standardize(model)
         for fix in (LiftSubgraphInitializersToMainGraphPass(), OutputFixPass(), NameFixPass()):
             fix(model)
         self._inputs = [value.name for value in model.graph.inputs]
@@ -70,7 +103,12 @@ class Runner:
         for index, (value, tensor) in enumerate(large_weights([model.graph])):
             side_files[f"weight{index}"] = _raw(tensor)
             refer_outside(value, f"weight{index}", 0)
-        self._session = open_session(ir.to_proto(model).SerializeToString(), threads, side_files)
+        try:
+            self._session = open_session(ir.to_proto(model).SerializeToString(), threads, side_files)
+        except BackendError as error:
+            if _NO_KERNEL.search(str(error)) and (nodes := _without_kernels(source)):
+                raise UnsupportedError("run on onnxruntime", nodes) from error
+            raise
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self._session is None:

@@ -195,22 +195,35 @@ def _as(g: Builder, x: ir.Value, dtype: ir.DataType) -> ir.Value:
 @DOWNGRADES("Max-12", "Min-12")
 def integer_extreme(g: Builder, node: ir.Node) -> ir.Value | None:
     dtype = node.outputs[0].dtype
-    if dtype is None or not dtype.is_integer():
+    if dtype not in (ir.DataType.INT32, ir.DataType.INT64):
         return None
     beats = "Greater" if node.op_type == "Max" else "Less"
     return functools.reduce(lambda a, b: g.Where(g.node(beats, a, b), a, b), node.inputs)
 
 
-@DOWNGRADES("HammingWindow-29")
+@DOWNGRADES("HammingWindow-29", "MeanVarianceNormalization-29")
 def changed_meaning(g: Builder, node: ir.Node) -> None:
     raise Decline("it means something else in earlier opsets")
 
 
+@DOWNGRADES("GatherND-29", "ScatterND-29", "ScatterElements-29")
+def narrow_indices(g: Builder, node: ir.Node) -> None:
+    _refuse(node, "reduction", ("mean",), 29)
+    indices: Any = node.inputs[1]
+    node.replace_input_with(1, _as(g, indices, ir.DataType.INT64))
+
+
 @DOWNGRADES("Mod-28")
-def mod(g: Builder, node: ir.Node) -> None:
-    dtype = node.outputs[0].dtype
-    if not node.attributes.get_int("fmod") and not (dtype and dtype.is_integer()):
-        raise Decline("a floored remainder of floats needs opset 28")
+def floored_remainder(g: Builder, node: ir.Node) -> ir.Value | None:
+    """Floats used to have only C's remainder, which takes the sign of the dividend."""
+    a, b = node.inputs
+    if (dtype := node.outputs[0].dtype) is None:
+        raise Decline("its meaning depends on its type, which isn't known")
+    if node.attributes.get_int("fmod") or dtype.is_integer():
+        return None
+    rest = g.Mod(a, b, fmod=1)
+    opposed = g.Less(g.Mul(g.Sign(rest), g.Sign(b)), g.constant(0, dtype))
+    return g.Where(opposed, g.Add(rest, b), rest)
 
 
 @DOWNGRADES("Gemm-29")

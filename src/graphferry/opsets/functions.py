@@ -31,6 +31,7 @@ def expand(node: ir.Node, schema: OpSchema, version: int) -> bool:
     if not function.node:
         return False
     del function.output[len(node.outputs) :]
+    function.ClearField("attribute")  # Listed there too, an attribute would lose its default.
     function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
     made = {name for inner in function.node for name in inner.output}
     function.output[:] = [name if name in made else function.input[0] for name in function.output]  # Left-out outputs.

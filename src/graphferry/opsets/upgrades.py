@@ -52,6 +52,8 @@ def set_inputs(node: ir.Node, *inputs: ir.Value | None) -> None:
 def _number_like(g: Builder, number: float | None, like: Any) -> ir.Value | None:
     if number is None:
         return None
+    if like.dtype == ir.DataType.STRING:
+        raise Decline("it takes numbers, not strings")
     with np.errstate(over="ignore"):
         return g.constant(number, like.dtype) if like.dtype else g.CastLike(np.float32(number), like)
 

@@ -12,7 +12,7 @@ from graphferry.readers import foreign, onnx, paddle
 
 
 def read(source: Any) -> ir.Model:
-    """The model of a file, a folder, a Paddle prefix or a ModelProto. `meta["sources"]` lists the files it came from."""
+    """The model of a file, a folder, a Paddle prefix or a ModelProto. `meta["sources"]` lists its files."""
     if isinstance(source, ModelProto):
         return onnx.read_proto(source)
     if not isinstance(source, str | os.PathLike):
@@ -32,7 +32,7 @@ def _read_path(path: Path) -> ir.Model:
         model.meta["sources"] = list(files.paths)
         return model
     if path.is_dir():
-        found = sorted(file for file in path.iterdir() if file.suffix.lower() == ".onnx")
+        found = sorted(f for f in path.iterdir() if f.suffix.lower() == ".onnx" and not f.name.startswith("._"))
         if len(found) > 1:
             raise ModelError(f"{path} holds several models; name one of {', '.join(file.name for file in found)}")
         if not found:

@@ -99,6 +99,7 @@ def _graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
 def _deserialize(proto: onnx.ModelProto, version: int, imports: dict[str, int]) -> ir.Model:
     """The model with its functions inlined, and every node named and marked with its opset. Extends `imports`."""
     for graph in (proto.graph, *_graphs(proto.graph.node)):
+        _check_names(graph)
         graph.initializer.extend(map(densify, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")
         for attribute in (a for node in graph.node for a in node.attribute if a.name == "sparse_value"):
@@ -131,12 +132,25 @@ def _deserialize(proto: onnx.ModelProto, version: int, imports: dict[str, int]) 
     return model
 
 
+def _check_names(graph: onnx.GraphProto) -> None:
+    """Protobuf hands over a name that isn't UTF-8 as bytes."""
+    names = [item.name for item in (*graph.input, *graph.output, *graph.initializer)]
+    names += [dim.dim_param for item in (*graph.input, *graph.output) for dim in item.type.tensor_type.shape.dim]
+    for node in graph.node:
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output, *(a.name for a in node.attribute)]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("a name is not UTF-8 text")
+
+
 def _check_wiring(model: ir.Model) -> None:
     for graph in model.graphs():
         read = [value for node in graph for value in node.inputs if value is not None]
         for value in (*read, *graph.outputs):
             if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
                 raise ValueError(f"nothing produces {value.name!r}")
+    for value in model.graph.inputs:
+        if not value.dtype and not value.is_initializer():
+            raise ValueError(f"input {value.name!r} has no type")
     model.graph.sort()
 
 
@@ -166,7 +180,7 @@ def _check_ops(model: ir.Model, imports: dict[str, int]) -> list[opsets.Refusal]
     """Finds the unknown and malformed nodes, and marks them so that no rule is tried on them."""
     refused = []
     for node in model.graph.all_nodes():
-        assert node.version is not None
+        node.version = node.version or OPSET
         try:
             if node.domain and (node.domain not in PASSED_DOMAINS or node.domain not in imports):
                 raise Decline("this op is not supported")

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from graphferry.errors import ModelError
+from graphferry.readers import foreign
 
 
 class Weights:
@@ -38,6 +39,7 @@ class Weights:
         if start < 0 or tensor.length not in (None, 0, size):
             raise ModelError(f"tensor {tensor.name!r} has {size} bytes, but claims {tensor.length} at offset {start}")
         if start + size > len(self.files[path]):
+            foreign.refuse(path)
             raise ModelError(f"{path} is cut off, or is another model's weights: {tensor.name!r} lies past its end")
         data = np.asarray(self.files[path][start : start + size])
         if tensor.dtype.bitwidth < 8:

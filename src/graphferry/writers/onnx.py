@@ -1,5 +1,6 @@
 """Writes ONNX files that any runtime reads."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from graphferry import files, opsets
 from graphferry.errors import InputError, UnsupportedError
 from graphferry.graph import OPSET, clone, composites
 from graphferry.opsets import constants
+from graphferry.writers import pooling
 
 # Protobuf ends at 2 GB. Past this much weight, a side file takes it.
 MAX_INLINE_BYTES = 1_800_000_000
 _SMALL_BYTES = 4096  # Shape inference reads small tensors, so they always stay in the model.
 _ALIGNMENT = 4096
+_PATH = re.compile(r"""(^|[\s"'=(])(~?/[\w.-]+/|[A-Za-z]:[\\/]\w)|File ".*", line""")
 
 
 def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
@@ -25,7 +28,7 @@ def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
         raise InputError(f"cannot write opset {opset!r}; choose one from {opsets.OLDEST_WRITTEN} to {opsets.NEWEST}")
     model = clone(model)
     composites.expand(model)
-    if refused := opsets.convert(model, opset):
+    if refused := pooling.spell_out(model) + opsets.convert(model, opset):
         raise UnsupportedError(f"write opset {opset}", refused)
     constants.lift(model)
     RemoveUnusedNodesPass()(model)
@@ -36,6 +39,8 @@ def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
         for item in (graph, *graph, *values):
             item.doc_string = None
             item.metadata_props.clear()
+        for attribute in (attribute for node in graph for attribute in node.attributes.values()):
+            attribute.doc_string = None
         graph.name = "main" if graph is model.graph else "body"
         for value in values:
             if value.producer() and not value.is_graph_output():
@@ -49,7 +54,8 @@ def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
         producer_name="graphferry",
         producer_version=graphferry.__version__,
     )
-    result.metadata_props.update(model.metadata_props)
+    # Applications read class names and the like from here.
+    result.metadata_props.update({k: v for k, v in model.metadata_props.items() if not _PATH.search(v)})
     return result
 
 
