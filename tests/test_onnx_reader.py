@@ -162,7 +162,8 @@ def test_a_folder_with_one_model(tmp_path):
 
 
 def test_damage_anywhere_is_an_error_of_ours(tmp_path):
-    graph = """(float[N, 2, 4, 4] x) => (float[N, 8] y) { c = Conv<pads=[1,1,1,1]>(x, w) k = Constant<value=int64[2] {0, -1}>()
+    graph = """(float[N, 2, 4, 4] x) => (float[N, 8] y) {
+        c = Conv<pads=[1,1,1,1]>(x, w) k = Constant<value=int64[2] {0, -1}>()
         p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c) r = Reshape(p, k) s = Softmax(r) y = Clip<min=0.1>(s) }"""
     clean, random = parse(graph, 10, w=f32(2, 2, 3, 3)).SerializeToString(), np.random.default_rng(0)
     failures = 0

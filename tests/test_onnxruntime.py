@@ -16,7 +16,8 @@ def runner(proto):
 
 
 def test_outputs_share_memory_with_nothing():
-    graph = """(float[3, 4] x) => (float[3, 4] x, float[12] flat, float[3, 4] a, float[3, 4] b, float[3, 4] a, float[2000] w) {
+    graph = """(float[3, 4] x) =>
+        (float[3, 4] x, float[12] flat, float[3, 4] a, float[3, 4] b, float[3, 4] a, float[2000] w) {
         s = Constant<value_ints=[12]>() flat = Reshape(x, s) a = Neg(x) b = Identity(a) }"""
     run, x = runner(parse(graph, w=f32(2000))).run, f32(3, 4)
     first = run([x])
@@ -33,7 +34,8 @@ def test_strided_inputs():
 
 
 def test_large_weights_inside_branches():
-    branches = """<then_branch = t () => (float[2000] p) { p = Add(x, w) }, else_branch = e () => (float[2000] q) { q = Mul(x, w) }>"""
+    branches = """<then_branch = t () => (float[2000] p) { p = Add(x, w) },
+        else_branch = e () => (float[2000] q) { q = Mul(x, w) }>"""
     proto = parse(f"(float[2000] x, bool flag) => (float[2000] y) {{ y = If(flag) {branches} }}")
     for seed, branch in enumerate(proto.graph.node[0].attribute):
         branch.g.initializer.extend(parse("() => () {}", w=f32(2000, seed=seed + 1)).graph.initializer)

@@ -124,10 +124,13 @@ def test_subgraphs_and_functions_are_upgraded():
         """(float[2, 4, 5, 6] x, bool flag) => (float[2, 4, 5, 6] y) {
             y = If(flag) <
                 then_branch = a () => (float[2, 4, 5, 6] p) { p = local.Outer<limit=0.01>(x) },
-                else_branch = b () => (float[2, 4, 5, 6] q) { t = local.Inner<top=0.02>(x) q = local.Inner<top=0.009>(t) }>
+                else_branch = b () => (float[2, 4, 5, 6] q) {
+                    t = local.Inner<top=0.02>(x) q = local.Inner<top=0.009>(t) }>
         }
-        <domain: "local", opset_import: ["": 10, "local": 1]> Outer <limit> (x) => (y) { y = local.Inner<top: float = @limit>(x) }
-        <domain: "local", opset_import: ["": 10]> Inner <top> (x) => (y) { t = Softmax(x) y = Clip<max: float = @top>(t) }""",
+        <domain: "local", opset_import: ["": 10, "local": 1]>
+        Outer <limit> (x) => (y) { y = local.Inner<top: float = @limit>(x) }
+        <domain: "local", opset_import: ["": 10]>
+        Inner <top> (x) => (y) { t = Softmax(x) y = Clip<max: float = @top>(t) }""",
         10,
         ', "local": 1',
     )

@@ -11,6 +11,7 @@ def lift(model: ir.Model) -> None:
         tensor = ir.convenience.get_const_tensor(old)
         assert node.graph is not None and tensor is not None
         name = f"{old.name}.constant" if old.is_graph_output() else old.name
-        new = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+        shape = ir.Shape(tensor.shape.numpy())
+        new = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
         node.graph.register_initializer(new)
         replace(node, [new])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -31,7 +32,7 @@ def check_signature(node: ir.Node, schema: OpSchema) -> None:
         for value, formal in zip(inputs, schema.inputs, strict=False):
             if value is None and formal.option == OpSchema.FormalParameterOption.Single:
                 raise Decline(f"{where} needs its input {formal.name}")
-    known = schema.attributes
+    known: dict[str, Any] = schema.attributes
     for name, attribute in node.attributes.items():
         if name not in known:
             raise Decline(f"{where} has no attribute {name}")
@@ -59,7 +60,7 @@ def fit_to_previous(node: ir.Node, schema: OpSchema, target: int) -> None:
 
 def _check_types(node: ir.Node, schema: OpSchema, needed: int) -> None:
     bound: dict[str, str] = {}
-    sides: list[tuple[Sequence[ir.Value | None], list[OpSchema.FormalParameter]]]
+    sides: list[tuple[Sequence[ir.Value | None], Sequence[OpSchema.FormalParameter]]]
     sides = [(node.inputs, schema.inputs), (node.outputs, schema.outputs)]
     for values, formals in sides:
         for index, value in enumerate(values):
@@ -72,7 +73,7 @@ def _check_types(node: ir.Node, schema: OpSchema, needed: int) -> None:
                 raise Decline(f"mixing {bound[formal.type_str]} and {name} needs opset {needed}")
 
 
-def _type_name(type_: ir.TypeProtocol) -> str:
+def _type_name(type_: Any) -> str:
     if isinstance(type_, ir.SequenceType | ir.OptionalType):
         return f"{'seq' if isinstance(type_, ir.SequenceType) else 'optional'}({_type_name(type_.elem_type)})"
     return f"tensor({type_.dtype.name.lower()})"

@@ -138,7 +138,8 @@ def upsample_scales(g: Builder, node: ir.Node) -> None:
 
 @UPGRADES("Upsample-10")
 def upsample(g: Builder, node: ir.Node) -> ir.Value:
-    return _asymmetric_resize(g, *node.inputs, take(node, "mode", "nearest"), "floor")  # type: ignore[call-arg]
+    x, scales = node.inputs
+    return _asymmetric_resize(g, x, scales, take(node, "mode", "nearest"), "floor")
 
 
 @UPGRADES("Resize-11")
