@@ -20,6 +20,7 @@ from graphferry.passes.matching import (
     operands,
     scaled,
 )
+from graphferry.passes.noops import permutation
 
 SCALES = Rules()  # Runs before patterns are recognised.
 RULES = Rules()  # Runs after, as it would take their constants away.
@@ -29,6 +30,7 @@ _STEPS = (*_ARITHMETIC, "BatchNormalization")
 _LONGEST_CHAIN = 4
 # (x - mean) * scale is accurate for any mean. As x * scale + shift, it loses the digits that the shift takes up.
 _LARGEST_SHIFT = 32.0
+_ROUNDING_SHIFT = 2.0**16  # Adding and taking away more than this is a way to round, and must stay as it is.
 _LARGEST_COPY = 2**24  # Elements of a shared weight that is worth copying.
 
 
@@ -137,7 +139,7 @@ def into_producer(g: Rewriter, node: ir.Node) -> ir.Value | None:
         return None
     chain = chains[0]
     anchor = only_from(chain.x, chain.nodes[0], "Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization")
-    if anchor is None or (len(chain.nodes) > 1 and _cancels(chain)):
+    if anchor is None or chain.largest_shift > _ROUNDING_SHIFT:
         return None
     x, weights, bias = operands(anchor, 3)
     if (w := _weights(weights)) is None or (b := _bias(bias)) is None:
@@ -145,6 +147,8 @@ def into_producer(g: Rewriter, node: ir.Node) -> ir.Value | None:
     op, options, rank = anchor.op_type, attributes(anchor), len(chain.x.shape or ())
     if op == "MatMul" and (w.ndim != 2 or np.all(chain.scale == 1)):
         return None
+    if op == "LayerNormalization":
+        return _into_norm(g, anchor, chain, w, b)
     axis = 1 if op.startswith("Conv") else -1
     channels = chain.x.shape[axis] if chain.x.shape else None
     if not isinstance(channels, int):
@@ -157,7 +161,7 @@ def into_producer(g: Rewriter, node: ir.Node) -> ir.Value | None:
         groups = options.get("group", 1)
         factors = np.repeat(scale.reshape(groups, -1), len(w) // groups, axis=0)
     else:
-        factors = scale if op == "Conv" or options.get("transB") else scale.reshape((1,) * (w.ndim - 1) + (-1,))
+        factors = scale if op == "Conv" or options.get("transB") else scale[None]
     factors = factors.reshape(factors.shape + (1,) * (w.ndim - factors.ndim))
     unchanged = np.all(scale == 1)
     offset = chain.shift if op == "MatMul" else b * options.get("beta", 1.0) * scale + shift
@@ -166,14 +170,30 @@ def into_producer(g: Rewriter, node: ir.Node) -> ir.Value | None:
     weights = weights if unchanged else stored[1]
     if op == "MatMul":
         return _apply(g, g.like(anchor, x, weights), np.ones(()), stored[0])
-    if op == "LayerNormalization":
-        return g.like(anchor, x, weights, stored[0]) if w.ndim == 1 == stored[0].ndim and len(w) == channels else None
     return g.like(anchor, x, weights, stored[0], **({"beta": None} if op == "Gemm" else {}))
 
 
-def _cancels(chain: Affine) -> bool:
-    """Whether large shifts undo each other, as when adding and taking away 2**23 is used to round."""
-    return chain.largest_shift > _LARGEST_SHIFT * max(1.0, float(np.abs(chain.shift).max()))
+def _into_norm(g: Rewriter, norm: ir.Node, chain: Affine, w: np.ndarray, b: np.ndarray) -> ir.Value | None:
+    shape = (shape_of(chain.x) or [])[norm.attributes.get_int("axis", -1) :]
+    scale, shift = w * chain.scale, b * chain.scale + chain.shift + np.zeros(w.shape)
+    if list(w.shape) != shape or not scale.size == shift.size == w.size:
+        return None
+    stored = _stored(chain.x, scale.reshape(w.shape), shift.reshape(w.shape))
+    return g.like(norm, norm.inputs[0], *stored) if stored else None
+
+
+@RULES("Add", "Mul")
+def into_transposed_norm(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    """Moves a channel's scale or bias next to the LayerNormalization that it belongs to."""
+    for x, c in either_order(node):
+        swap = only_from(x, node, "Transpose")
+        if swap is None or not only_from(swap.inputs[0], swap, "LayerNormalization") or not keeps_shape(x, c):
+            continue
+        if (fixed := constant(c)) is not None and (order := permutation(swap)):
+            moved = fixed.reshape((1,) * (len(order) - fixed.ndim) + fixed.shape).transpose(np.argsort(order))
+            if moved.size == moved.shape[-1]:
+                return g.like(swap, g.like(node, swap.inputs[0], moved.ravel()))
+    return None
 
 
 @RULES(*_ARITHMETIC)

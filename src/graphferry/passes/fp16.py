@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from graphferry.graph import constant, op_name, shapes
 from graphferry.graph.builder import Builder
-from graphferry.graph.shape_rules import ARITHMETIC, COMPARISONS, UNARY
+from graphferry.graph.shape_rules import ARITHMETIC, UNARY
 from graphferry.passes.rewriting import prune
 from graphferry.passes.risks import ATTENTION, MOVES, NORMS, POOLS, PRODUCTS, TINY, risky_values
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-_HALF_OPS = (UNARY - {"Celu"} | ARITHMETIC | COMPARISONS | MOVES | NORMS | POOLS | PRODUCTS) | {
+_HALF_OPS = (UNARY - {"Celu"} | ARITHMETIC | MOVES | NORMS | POOLS | PRODUCTS) | {
     ATTENTION, "BatchNormalization", "Cast", "ConstantOfShape", "LogSoftmax", "ReduceMax", "ReduceMean", "ReduceMin",
     "Resize", "Softmax",
 }  # fmt: skip

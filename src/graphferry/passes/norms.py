@@ -70,7 +70,11 @@ def _normalised(g: Rewriter, node: ir.Node, centred: ir.Value, padded_variance: 
     ones = g.constant(np.ones([shape[axis] for axis in axes]), x.dtype)  # type: ignore[type-var]
     if axes == list(range(axes[0], len(shape))):
         return g.LayerNormalization(x, ones, axis=-len(axes), epsilon=epsilon)
-    return None
+    if len(axes) > 1:
+        return None
+    order = [axis for axis in range(len(shape)) if axis not in axes] + axes
+    y = g.LayerNormalization(g.Transpose(x, perm=order), ones, axis=-1, epsilon=epsilon)
+    return g.Transpose(y, perm=np.argsort(order).tolist())
 
 
 @RULES("Div")

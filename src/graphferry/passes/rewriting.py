@@ -1,6 +1,7 @@
 """Applies rules to every node of a graph and its subgraphs, in one pass from inputs to outputs."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 import onnx_ir as ir
@@ -39,7 +40,9 @@ def rewrite(graph: ir.Graph, rules: Rules, simplify: bool = True) -> bool:
         results: Any = (fold(g, node) or _duplicate(node, seen)) if simplify else None
         for rule in rules.get(op_name(node), ()):
             if results is None:
-                results = rule(g, node)
+                # A node whose sizes don't fit may be in a branch that never runs. If not, the backend names it.
+                with suppress(IndexError, ValueError):
+                    results = rule(g, node)
         if results is not None:
             read = _values_read(node)
             replace(node, [results] if isinstance(results, ir.Value) else results)
