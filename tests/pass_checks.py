@@ -24,7 +24,8 @@ def session(model, optimized=False):
     options.intra_op_num_threads, options.log_severity_level, options.enable_mem_reuse = 1, 4, False
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(proto.SerializeToString(), options)
+    # ONNX Runtime 1.30 folds a zero Pad into MaxPool, which pads with -inf.
+    return ort.InferenceSession(proto.SerializeToString(), options, disabled_optimizers=["Pad_Fusion"])
 
 
 def ops(model):

@@ -65,7 +65,8 @@ PATTERNS = [
     row("layers", "", "Conv Relu MaxPool Softmax",
         lambda g, x: g.Softmax(g.MaxPool(g.Relu(g.Conv(x, g.w(4, 2, 3, 3))), kernel_shape=[2, 2])), IMAGE),
     row("tiny bias", "", "Conv", lambda g, x: g.Conv(x, g.w(4, 2, 3, 3), g.w(4) * 1e-9), IMAGE),
-    row("bytes", "", "Conv", lambda g, x: g.Conv(g.Cast(x, to=1), g.w(4, 2, 3, 3)), ints(0, 256, 1, 2, 6, 6, dtype=np.uint8)),
+    row("bytes", "", "Conv",
+        lambda g, x: g.Conv(g.Cast(x, to=1), g.w(4, 2, 3, 3)), ints(0, 256, 1, 2, 6, 6, dtype=np.uint8)),
     row("layer norm near 300", "", "LayerNormalization", spelled_norm, LARGE_ROWS),
     row("unrecognised norm near 300", "Pow Sqrt Div", "", spelled_norm, f(N, L, mean=300, std=300)),
     row("rms norm", "ReduceMean Sqrt Reciprocal", "MatMul", lambda g, x: linear(g, rms_norm(g, x)), LARGE_ROWS),
@@ -80,8 +81,10 @@ PATTERNS = [
     row("mask", "Sub Mul", "", masked_attention, LARGE_ROWS, padding_mask(N, 1, L)),
     row("cast to integers", "Mul", "", lambda g, x: g.Cast(g.Mul(x, 4001.0), to=7), ROWS),
     row("scales", "", "Relu", lambda g, x: g.Relu(g.Resize(x, None, [1.0, 1.0, 1.0, 1.8333], mode="linear")), IMAGE),
-    row("grid", "Mul GridSample", "", lambda g, x, at: g.GridSample(x, g.Mul(at, 0.9)), f(1, 1, 2, 999), uniform(-1, 1, 1, 3, 3, 2)),
-    row("boxes", "Mul", "", lambda g, b, s: g.NonMaxSuppression(g.Mul(b, 900.0), s, [9], [0.3]), f(1, 40, 4), f(1, 1, 40)),
+    row("grid", "Mul GridSample", "",
+        lambda g, x, at: g.GridSample(x, g.Mul(at, 0.9)), f(1, 1, 2, 999), uniform(-1, 1, 1, 3, 3, 2)),
+    row("boxes", "Mul", "",
+        lambda g, b, s: g.NonMaxSuppression(g.Mul(b, 900.0), s, [9], [0.3]), f(1, 40, 4), f(1, 1, 40)),
 ]
 # fmt: on
 

@@ -31,10 +31,9 @@ def _measure(graph: ir.Graph) -> tuple[list[str], ir.Value]:
     """Adds a vector of the largest magnitude of each float32 value. Returns their names and that vector."""
     nodes, g = list(graph), Builder(graph)
     names: list[str] = []
-    peaks = g.constant(np.zeros(0, np.float32))
-    parts = [peaks]
-    for node, following in zip([None, *nodes], [*nodes, None], strict=True):
-        g.before = following
+    parts = [g.constant(np.zeros(0, np.float32))]
+    # ONNX Runtime works back from the last node listed. In this order it measures and frees each value as it goes.
+    for node in [*reversed(nodes), None]:
         for value in graph.inputs if node is None else node.outputs:
             if value.name and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT:
                 names.append(value.name)
