@@ -14,6 +14,10 @@ from graphferry.graph.shapes import infer_node
 _serial = itertools.count()
 
 
+def fresh_name(kind: str) -> str:
+    return f"gf.{kind}.{next(_serial)}"
+
+
 class Builder:
     """Appends nodes to `graph`, or inserts them ahead of `before`. Each is named after `origin`, the source's node.
 
@@ -24,7 +28,7 @@ class Builder:
         self.graph, self.origin, self.before = graph, origin, before
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
-        tensor = ir.tensor(np.asarray(data, dtype and dtype.numpy()), name=f"gf.constant.{next(_serial)}")
+        tensor = ir.tensor(np.asarray(data, dtype and dtype.numpy()), name=fresh_name("constant"))
         value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
@@ -33,7 +37,7 @@ class Builder:
         """Adds a node and returns its output, or a tuple of them. Attributes that are None are left out."""
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
         given = ir.convenience.convert_attributes({k: v for k, v in attributes.items() if v is not None})
-        results = [ir.Value(name=f"gf.{op}.{next(_serial)}") for _ in range(outputs)]
+        results = [ir.Value(name=fresh_name(op)) for _ in range(outputs)]
         node = ir.Node(domain, op, values, given, outputs=results, name=self.origin or results[0].name)
         if self.before is None:
             self.graph.append(node)

@@ -1,6 +1,7 @@
 """What a converter builds with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import add, floordiv, mod, mul, sub
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +9,10 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from graphferry.graph import constant
-from graphferry.graph.builder import Builder
+from graphferry.graph.builder import Builder, fresh_name
+from graphferry.graph.dims import unknown
+from graphferry.graph.contents import contents
+from graphferry.readers.paddle import subgraphs
 from graphferry.readers.paddle.program import Declared, Op, T
 from graphferry.registry import Decline
 
@@ -21,11 +25,24 @@ Size = Value | int
 Sizes = Value | Sequence[Size]
 
 END = np.iinfo(np.int64).max
+_ON_INTS: dict[str, Callable[[int, int], int]] = {
+    "Add": add,
+    "Sub": sub,
+    "Mul": mul,
+    "Div": floordiv,
+    "Mod": mod,
+    "Min": min,
+    "Max": max,
+}
+
+
+class RankUnknown(Decline):
+    pass
 
 
 def rank(x: Value) -> int:
     if x.shape is None:
-        raise Decline("the rank of its input is unknown")
+        raise RankUnknown("the rank of its input is only known at run time")
     return len(x.shape)
 
 
@@ -40,7 +57,7 @@ def is_float(x: Value) -> bool:
 
 
 def static_size(x: Value, axis: int) -> int | None:
-    size = None if x.shape is None else x.shape[axis]
+    size = x.shape[axis] if rank(x) and x.shape is not None else None
     return size if isinstance(size, int) else None
 
 
@@ -48,7 +65,9 @@ def known(x: Any) -> Any:
     """The Python number or flat list that an argument holds, or None if it is only known at run time."""
     if isinstance(x, Value):
         array = constant(x)
-        return None if array is None else array.ravel().tolist()
+        array = contents(x) if array is None else array
+        values = None if array is None else array.ravel().tolist()
+        return values if values is not None and all(isinstance(n, int | float) for n in values) else None
     if isinstance(x, list | tuple):
         items = [known(item) for item in x]
         return None if None in items else [n for item in items for n in (item if isinstance(item, list) else [item])]
@@ -78,6 +97,21 @@ class Context(Builder):
         self.scope, self.op = scope, op
         self.version = scope.program.version
 
+    branch, loop = subgraphs.branch, subgraphs.loop
+
+    @property
+    def operands(self) -> list[Any]:
+        return [[*map(self.scope.get, x)] if isinstance(x, list) else self.scope.get(x) for x in self.op.inputs]
+
+    def nested(self) -> "Context":
+        return Context(self.scope.nested(self.op.name), self.op)
+
+    def argument(self, kind: ir.TypeProtocol | None, sizes: Sequence[int | None] | None) -> Value:
+        """Adds an input to a loop's body."""
+        shape = None if sizes is None else ir.Shape([unknown() if n is None else n for n in sizes])
+        self.graph.inputs.append(value := Value(name=fresh_name("argument"), type=kind, shape=shape))
+        return value
+
     def declared(self, output: int = 0) -> Declared:
         name = self.op.outputs[output]
         return self.scope.declared(name[0] if isinstance(name, list) else name)
@@ -103,6 +137,28 @@ class Context(Builder):
     def like(self, x: Value, value: Scalar) -> Value:
         """A scalar of x's type."""
         return self.scalar(value, dtype_of(x))
+
+    def add(self, x: Value, value: Scalar) -> Value:
+        return x if number(value) == 0 else self.Add(x, self.like(x, value))
+
+    def mul(self, x: Value, value: Scalar) -> Value:
+        return x if number(value) == 1 else self.Mul(x, self.like(x, value))
+
+    def div(self, x: Value, value: Scalar) -> Value:
+        return x if number(value) == 1 else self.Div(x, self.like(x, value))
+
+    def where(self, condition: Value, x: Value, y: Value) -> Value:
+        if x.dtype == T.BOOL:  # ONNX Runtime has no Where for these.
+            return self.Or(self.And(condition, x), self.And(self.Not(condition), y))
+        return self.Where(condition, x, y)
+
+    def reduce(self, kind: str, x: Value, axes: Sequence[int], keep: bool = False) -> Value:
+        """With no axes, reduces them all."""
+        operands = [x, self.vector([a % rank(x) if a < 0 and x.shape else a for a in axes])] if axes else [x]
+        return self.node(f"Reduce{kind}", *operands, keepdims=int(keep))
+
+    def shape(self, x: Value) -> Value:
+        return self.vector(list(x.shape.numpy())) if x.shape is not None and x.shape.is_static() else self.Shape(x)
 
     def size(self, x: Value, axis: int) -> Size:
         """An int, or a vector of one element."""
@@ -130,19 +186,15 @@ class Context(Builder):
             return [int(value) for value in values]
         if not isinstance(sizes, Value):
             return [self.vector(size) if number(size) is None else int(number(size)) for size in sizes]
-        if parts := sizes.meta.get("entries"):
-            return self.entries(parts)
         vector = self.vector(sizes)
         if (length := static_size(vector, 0)) is None:
             raise Decline("the length of its list of sizes is unknown")
-        return [vector] if length == 1 else [self.slice(vector, 0, i, i + 1) for i in range(length)]
+        return self.entries([vector] if length == 1 else [self.slice(vector, 0, i, i + 1) for i in range(length)])
 
     def compute(self, op: str, a: Size, b: Size) -> Size:
-        """Add, Sub, Mul, Div, Min or Max of two sizes."""
+        """Add, Sub, Mul, Div, Mod, Min or Max of two sizes."""
         if isinstance(a, int) and isinstance(b, int):
-            return {"Add": a + b, "Sub": a - b, "Mul": a * b, "Div": a // (b or 1), "Min": min(a, b), "Max": max(a, b)}[
-                op
-            ]
+            return _ON_INTS[op](a, b)
         if isinstance(b, int) and (op, b) in (("Add", 0), ("Sub", 0), ("Mul", 1), ("Div", 1)):
             return a
         return self.node(op, self.vector(a), self.vector(b))
@@ -162,10 +214,7 @@ class Context(Builder):
             return x
         may_be_empty = values is None or 0 in values
         open_ended = any(isinstance(size, int) and size == -1 for size in shape)
-        y = self.Reshape(x, self.vector(shape), allowzero=1 if may_be_empty and not open_ended else None)
-        if y.shape is None:
-            y.shape = ir.Shape([size if isinstance(size, int) and size >= 0 else None for size in shape])
-        return y
+        return self.Reshape(x, self.vector(shape), allowzero=1 if may_be_empty and not open_ended else None)
 
     def unsqueeze(self, x: Value, *axes: int) -> Value:
         if axes and (array := constant(x)) is not None:
@@ -191,7 +240,7 @@ class Context(Builder):
     def channels_back(self, x: Value, data_format: str) -> Value:
         return self.move_axis(x, 1, -1) if data_format.endswith("C") else x
 
-    def slice(self, x: Value, axis: int, start: Size, end: Size = END, step: int = 1) -> Value:
+    def slice(self, x: Value, axis: int, start: Size, end: Size = END, step: Size = 1) -> Value:
         return self.Slice(x, *(self.vector([n]) for n in (start, end, axis, step)))
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:

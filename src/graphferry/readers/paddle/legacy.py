@@ -33,12 +33,15 @@ def parse(path: Path) -> Program:
 def _program(proto: Any) -> Program:
     declared: dict[Name, Declared] = {}
     weights: dict[str, Declared] = {}
+    lists: set[Name] = set()
     for variable in (variable for block in proto.blocks for variable in block.vars):
         kind = variable.type.kind
         if kind in (_TENSOR, _ARRAY):
             desc = (variable.type.tensor if kind == _TENSOR else variable.type.array).desc
             declared.setdefault(variable.name, Declared(DTYPES.get(desc.dtype), tuple(desc.dims)))
-            if variable.persistable and kind == _TENSOR:
+            if kind == _ARRAY:
+                lists.add(variable.name)
+            elif variable.persistable:
                 weights[variable.name] = Declared(DTYPES[desc.dtype], tuple(desc.dims))
 
     def ends(kind: str, side: str) -> list[tuple[str, Name]]:
@@ -50,7 +53,7 @@ def _program(proto: Any) -> Program:
     if not outputs:
         raise ValueError("no fetch op")
     version = divmod(proto.version.version // 1000, 1000)
-    return Program(_block(proto, 0), declared, inputs, outputs, weights, {n: n for n in weights}, version, False)
+    return Program(_block(proto, 0), declared, inputs, outputs, weights, {n: n for n in weights}, version, False, lists)
 
 
 def _block(proto: Any, index: int) -> Block:
@@ -66,7 +69,7 @@ def _op(proto: Any, op: Any) -> Op:
         read = [name for names in inputs.values() for name in names]
         return Op(op.type, written[0] if written else op.type, [*read], [*written], {})
 
-    operands = [_pick(inputs, slots) for slots in signature.inputs]
+    operands = [_pick(outputs | inputs, slots) for slots in signature.inputs]
     results = [_pick(outputs, slots) for slots in signature.outputs]
     attributes, blocks = {}, []
     for attribute in op.attributes:
@@ -75,9 +78,10 @@ def _op(proto: Any, op: Any) -> Op:
             blocks.append(_block(proto, attribute.block))
         elif field in ("var", "vars") and name in signature.positional:
             operands[signature.positional.index(name)] = attribute.var or list(attribute.vars)
-        elif name in signature.parameters:
-            value = _value(field, getattr(attribute, field))
+        elif name in signature.parameters and (value := _value(field, getattr(attribute, field))) != []:
             attributes[name] = DTYPES.get(value) if name == "dtype" else value
+        elif name in signature.parameters:
+            attributes.setdefault(name, [])  # Of several lists with one meaning, all but one are empty.
     first = results[0] if results and isinstance(results[0], str) else next(iter(written), op.type)
     return Op(kind, first, operands, results, attributes, blocks)
 

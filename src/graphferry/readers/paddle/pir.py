@@ -9,12 +9,13 @@ from graphferry.readers.paddle.files import damaged
 from graphferry.readers.paddle.program import DTYPES, Block, Declared, Name, Op, Program
 
 _PREFIXES = {"0": "builtin_", "1": "", "2": "cf_", "3": "custom_op."}
+_ONLY_STATE_IN_PLACE = ("batch_norm_", "rnn_", "quantize_linear_", "abs_max_", "abs_max_scale_", "share_data_")
 
 
 def parse(path: Path) -> Program:
     try:
         document = json.loads(path.read_bytes())
-        program = Program(Block([]), {}, [], [], {}, {}, (3, 0), True)
+        program = Program(Block([]), {}, [], [], {}, {}, (3, max(document["base_code"]["version"] - 1, 0)), True)
         program.block = _Parser(program).root(document["program"]["regions"][0]["blocks"][0])
     except (LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(path, "is cut off, damaged or not a Paddle inference model") from error
@@ -25,6 +26,10 @@ class _Parser:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.fetched: list[tuple[int, str, Name]] = []
+        self.aliases: dict[int, int] = {}
+
+    def operand(self, value: dict[str, int]) -> int:
+        return self.aliases.get(value["%"], value["%"])
 
     def root(self, block: dict[str, Any]) -> Block:
         parsed = self.block(block)
@@ -41,20 +46,23 @@ class _Parser:
                 continue
             dialect, _, kind = op["#"].partition(".")
             kind = _PREFIXES.get(dialect, f"{dialect}.") + kind
-            inputs = [operand["%"] or None for operand in op.get("I", ())]
+            inputs: list[Any] = [self.operand(operand) or None for operand in op.get("I", ())]
             outputs: list[Any] = [self.declare(result["%"], result["TT"]) for result in op.get("O", ())]
             attributes = {attribute["N"]: _attribute(attribute["AT"]) for attribute in op.get("A", ())}
             if kind in ("data", "feed"):
                 self.program.inputs.append((attributes["name"], outputs[0]))
             elif kind == "fetch":
-                self.fetched.append((attributes["col"], attributes["name"], op["I"][0]["%"]))
+                self.fetched.append((attributes["col"], attributes["name"], self.operand(op["I"][0])))
             elif kind == "cf_yield":
-                parsed.results = [operand["%"] for operand in op["I"]]
+                parsed.results = [self.operand(operand) for operand in op["I"]]
             elif kind != "builtin_shadow_output":
                 name = f"{attributes.get('struct_name', '').lstrip('/')}{kind}.{outputs[0] if outputs else 0}"
                 blocks = [self.block(inner) for region in op.get("regions", ()) for inner in region["blocks"]]
-                if kind.endswith("_") and kind[:-1] in CONVERTERS and kind not in CONVERTERS:
-                    kind, attributes["in_place"] = kind[:-1], True
+                if (kind.endswith("_") or kind == "array_pop") and not kind.endswith(_ONLY_STATE_IN_PLACE) and outputs:
+                    # The result is the operand, changed: as in the legacy format, the op assigns to that variable.
+                    self.aliases[outputs[0]] = outputs[0] = inputs[kind == "assign_out_"]
+                if kind not in CONVERTERS and kind.removesuffix("_") in CONVERTERS:
+                    kind = kind.removesuffix("_")
                 parsed.ops.append(Op(kind, name, inputs, outputs, attributes, blocks))
         return parsed
 

@@ -1,5 +1,6 @@
 """A Paddle program, in terms that fit both of its file formats."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,9 +71,21 @@ class Program:
     outputs: list[tuple[str, Name]]
     weights: dict[str, Declared]
     weight_names: dict[Name, str]
-    version: tuple[int, int]  # Paddle's, as (major, minor); PIR files don't say, and count as (3, 0).
+    version: tuple[int, int]  # Of the Paddle that wrote it, as (major, minor).
     is_pir: bool
+    lists: set[Name] = field(default_factory=set)  # Legacy tensor lists, which start out empty.
 
 
 def flatten(slots: list[Name | list[Name] | None]) -> list[Name]:
     return [name for slot in slots if slot is not None for name in (slot if isinstance(slot, list) else [slot])]
+
+
+def walk(block: Block) -> Iterator[Block]:
+    yield block
+    for op in block.ops:
+        for inner in op.blocks:
+            yield from walk(inner)
+
+
+def assigned(block: Block) -> list[Name]:
+    return [name for inner in walk(block) for op in inner.ops for name in flatten(op.outputs)]

@@ -1,7 +1,7 @@
 """Walks a program, hands each op to its converter, and gathers every refusal."""
 
 from collections import ChainMap
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,12 +11,16 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from graphferry.errors import ModelError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, OPSET_IMPORTS
-from graphferry.graph.builder import Builder
-from graphferry.readers.paddle.context import Context
+from graphferry.graph.builder import Builder, fresh_name
+from graphferry.readers.paddle import inputs, ranks
+from graphferry.readers.paddle.context import Context, RankUnknown
 from graphferry.readers.paddle.converters import CONVERTERS, REFUSED, SIGNATURES
-from graphferry.readers.paddle.inputs import input_shapes
-from graphferry.readers.paddle.program import Block, Declared, Name, Op, Program, flatten
+from graphferry.readers.paddle.program import Block, Declared, Name, Op, Program, flatten, walk
 from graphferry.registry import Decline
+
+
+class _StandIn(ir.Value):
+    """The result of a refused op, so that the ops after it can still be checked."""
 
 
 @dataclass
@@ -26,35 +30,51 @@ class Scope:
     program: Program
     graph: ir.Graph
     used: set[Any]
-    values: ChainMap[Name, Any] = field(default_factory=ChainMap)
+    sizes_opened: bool
+    values: ChainMap[Any, Any] = field(default_factory=ChainMap)
     refusals: list[tuple[str, str, str]] = field(default_factory=list)
 
-    def declared(self, name: Name | None) -> Declared:
-        return self.program.declared.get(name or "", Declared(None, None))
+    def get(self, name: Name | None) -> Any:
+        return self.values.get(name, [] if name in self.program.lists else None)
+
+    def declared(self, name: Any) -> Declared:
+        return self.program.declared.get(name, Declared(None, None))
 
     def nested(self, name: str) -> "Scope":
         return replace(self, graph=ir.Graph([], [], nodes=[], name=name), values=self.values.new_child())
 
     def run(self, block: Block) -> None:
         for op in block.ops:
+            opened = self.sizes_opened and self._any_opened(op.inputs)
             try:
                 self._convert(op)
             except Decline as reason:
                 self._refuse(op, str(reason))
             except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
                 self._refuse(op, f"its inputs or attributes are malformed ({error})")
+            if opened and inputs.may_fix_sizes(op) and not self._any_opened(op.outputs):
+                raise inputs.SizesFixed
+
+    def _any_opened(self, slots: list[Any]) -> bool:
+        held = ((self.get(name), self.declared(name)) for name in flatten(slots))
+        return any(isinstance(x, list) or inputs.is_opened(x, declared) for x, declared in held)
 
     def _convert(self, op: Op) -> None:
         if op.type in REFUSED:
             raise Decline(REFUSED[op.type])
         converter, g = CONVERTERS[op.type], Context(self, op)
-        operands = [[*map(self.values.get, x)] if isinstance(x, list) else self.values.get(x or "") for x in op.inputs]
-        results = converter(g, **SIGNATURES[op.type].bind(operands, op.attributes))
+        try:
+            results = converter(g, **SIGNATURES[op.type].bind(g.operands, op.attributes))
+        except RankUnknown:
+            for name in flatten(op.inputs):
+                if isinstance(x := self.get(name), ir.Value) and isinstance(x.type, ir.TensorType):
+                    self.values[name] = ranks.settle(g, x, self.declared(name))
+            results = converter(g, **SIGNATURES[op.type].bind(g.operands, op.attributes))
         results = results if isinstance(results, tuple) else (results,)
         for index, target in enumerate(op.outputs):
             result = results[index] if index < len(results) else None
             if result is None:
-                if g.uses(index) and not op.blocks:
+                if g.uses(index) and not op.blocks and target not in op.inputs:
                     raise Decline(f"its output {index}, which only training needs, is used")
             elif isinstance(target, list):
                 self.values.update({name: self._fit(g, name, x) for name, x in zip(target, result, strict=True)})
@@ -62,50 +82,44 @@ class Scope:
                 self.values[target] = self._fit(g, target, result)
 
     def _fit(self, g: Context, name: Name, value: Any) -> Any:
-        """Takes from the file what inference couldn't tell, but no sizes: they may hold for one input size only."""
-        declared = self.declared(name)
-        if not isinstance(value, ir.Value) or declared.dims is None:
-            return value
-        if value.dtype is None and declared.dtype is not None:
-            value.dtype = declared.dtype
-        if value.shape is None:
-            value.shape = ir.Shape([None] * len(declared.dims))
-        elif not len(value.shape) and declared.dims == (1,) and not self.program.is_pir:
-            return g.reshape(value, [1])  # Paddle had no 0-d tensors before 2.5.
-        return value
+        """Paddle had no 0-d tensors before 2.5, and gave [1] instead."""
+        is_scalar = isinstance(value, ir.Value) and value.shape == ()
+        return g.reshape(value, [1]) if is_scalar and g.version < (2, 6) and self.declared(name).dims == (1,) else value
 
     def _refuse(self, op: Op, reason: str) -> None:
         # An op that only fails for want of a refused op's result is not at fault itself.
-        inputs = [self.values.get(name) for name in flatten(op.inputs)]
-        if op.type not in CONVERTERS or not any(isinstance(x, _StandIn) for x in inputs):
+        if op.type not in CONVERTERS or not any(isinstance(self.get(name), _StandIn) for name in flatten(op.inputs)):
             self.refusals.append((op.name, op.type, reason))
+        for inner in (inner for block in op.blocks for nested in walk(block) for inner in nested.ops):
+            if inner.type not in CONVERTERS and not any(inner.name == name for name, _, _ in self.refusals):
+                self.refusals.append((inner.name, inner.type, REFUSED.get(inner.type, "this op is not supported")))
         for name in flatten(op.outputs):
-            self.values[name] = stand_in = _StandIn(name=f"refused.{name}")
-            self._fit(Context(self, op), name, stand_in)
-
-
-class _StandIn(ir.Value):
-    """The result of a refused op, so that the ops after it can still be checked."""
-
-
-def walk(block: Block) -> Iterator[Block]:
-    yield block
-    for op in block.ops:
-        for inner in op.blocks:
-            yield from walk(inner)
+            declared = self.declared(name)
+            shape = None if declared.dims is None else ir.Shape([None if n < 0 else n for n in declared.dims])
+            kind = None if declared.dtype is None else ir.TensorType(declared.dtype)
+            self.values[name] = _StandIn(name=fresh_name("refused"), type=kind, shape=shape)
 
 
 def translate(program: Program, weights: dict[str, np.ndarray]) -> ir.Model:
+    if open_axes := inputs.image_axes(program):
+        with suppress(inputs.SizesFixed, UnsupportedError):
+            return _translate(program, weights, open_axes)
+    return _translate(program, weights, {})
+
+
+def _translate(program: Program, weights: dict[str, np.ndarray], open_axes: dict[str, list[int]]) -> ir.Model:
     graph = ir.Graph([], [], nodes=[], opset_imports=dict(OPSET_IMPORTS), name="paddle")
     used = {name for _, name in program.outputs}
     for block in walk(program.block):
         used.update(block.results, *(flatten(op.inputs) for op in block.ops))
-    scope = Scope(program, graph, used)
+    scope = Scope(program, graph, used, bool(open_axes))
 
-    for (name, variable), shape in zip(program.inputs, input_shapes(program), strict=True):
-        if (dtype := scope.declared(variable).dtype) is None:
+    for name, variable in program.inputs:
+        declared, opened = scope.declared(variable), open_axes.get(name, ())
+        if declared.dtype is None or declared.dims is None or variable in program.lists:
             raise ModelError(printable(f"input '{name}' is not a plain tensor"))
-        scope.values[variable] = ir.Value(name=name, type=ir.TensorType(dtype), shape=shape)
+        shape = [f"{name}_{axis}" if n < 0 or axis in opened else n for axis, n in enumerate(declared.dims)]
+        scope.values[variable] = ir.val(name, declared.dtype, shape)
         graph.inputs.append(scope.values[variable])
     for variable, name in program.weight_names.items():
         if variable not in scope.values:
@@ -115,6 +129,9 @@ def translate(program: Program, weights: dict[str, np.ndarray]) -> ir.Model:
             scope.values[variable] = graph.initializers[name]
 
     scope.run(program.block)
+    for name, variable in program.outputs:
+        if not isinstance(value := scope.get(variable), ir.Value) or isinstance(value.type, ir.SequenceType):
+            scope.refusals.append((name, "fetch", "only a tensor of real numbers can be an output"))
     if scope.refusals:
         raise UnsupportedError("read this Paddle model", scope.refusals)
     _add_outputs(scope)
@@ -127,9 +144,7 @@ def _add_outputs(scope: Scope) -> None:
     graph = scope.graph
     taken = {value.name for value in graph.inputs} | set(graph.initializers)
     for name, variable in scope.program.outputs:
-        value = scope.values.get(variable)
-        if not isinstance(value, ir.Value):
-            raise ModelError(printable(f"output '{name}' is not a tensor that the model computes"))
+        value = scope.get(variable)
         if value.producer() is None or value.is_graph_output():
             value = Builder(graph, name).Identity(value)
         while name in taken:

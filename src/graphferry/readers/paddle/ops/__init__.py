@@ -1,5 +1,17 @@
 """The converters. Importing a module registers its ops."""
 
-from graphferry.readers.paddle.ops import stage1
-
-__all__ = ["stage1"]
+from graphferry.readers.paddle.ops import (  # noqa: F401
+    arithmetic,
+    control,
+    convolution,
+    creation,
+    indexing,
+    layout,
+    lists,
+    normalization,
+    pointwise,
+    pooling,
+    reductions,
+    resizing,
+    slicing,
+)

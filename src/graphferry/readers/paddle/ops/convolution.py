@@ -5,34 +5,32 @@ from typing import Any
 
 from onnx_ir import Value
 
-from graphferry.readers.paddle.context import Context, Sizes, fixed_ints, rank, static_size
+from graphferry.readers.paddle.context import Context, Size, Sizes, fixed_ints, known
 from graphferry.readers.paddle.converters import op
-from graphferry.registry import Decline
 
 
-def explicit_pads(paddings: Sequence[int], algorithm: str, spatial: int) -> list[int]:
-    """Paddle's one or two paddings per axis, in ONNX's order: all the starts, then all the ends."""
-    if algorithm != "EXPLICIT":
-        return [0] * 2 * spatial
-    return [*paddings, *paddings] if len(paddings) == spatial else [*paddings[::2], *paddings[1::2]]
+def padding(
+    g: Context, x: Value, kernel: Sequence[int], strides: Sequence[int], paddings: Sequence[int], algorithm: str
+) -> list[Size]:
+    """In ONNX's order: all the starts, then all the ends."""
+    if algorithm == "VALID":
+        return [0] * 2 * len(kernel)
+    if algorithm != "SAME":
+        return [*paddings, *paddings] if len(paddings) == len(kernel) else [*paddings[::2], *paddings[1::2]]
+    starts, ends = [], []
+    for size, window, stride in zip(g.sizes(x, 2), kernel, strides, strict=True):
+        over = 0 if 1 in (stride, window) else g.compute("Mod", g.compute("Sub", size, 1), stride)
+        total = g.compute("Max", g.compute("Sub", window - 1, over), 0)
+        starts.append(g.compute("Div", total, 2))
+        ends.append(g.compute("Sub", total, starts[-1]))
+    return starts + ends
 
 
-def same_pads(x: Value, kernel: Sequence[int], strides: Sequence[int]) -> list[int] | None:
-    """The pads of SAME padding, or None if they depend on a dynamic size."""
-    totals = []
-    for axis, (window, stride) in enumerate(zip(kernel, strides, strict=True), 2):
-        size = 1 if 1 in (stride, window) else static_size(x, axis)
-        if size is None:
-            return None
-        totals.append(max(window - 1 - (size - 1) % stride, 0))
-    return [total // 2 for total in totals] + [total - total // 2 for total in totals]
-
-
-def kernel_of(weight: Value) -> list[int]:
-    kernel = [static_size(weight, axis) for axis in range(2, rank(weight))]
-    if None in kernel:
-        raise Decline("its kernel's size is computed at run time")
-    return [size or 0 for size in kernel]
+def pad_spatial(g: Context, x: Value, pads: Sequence[Size], value: float = 0) -> Value:
+    half = len(pads) // 2
+    if all(pad == 0 for pad in pads):
+        return x
+    return g.Pad(x, g.vector([0, 0, *pads[:half], 0, 0, *pads[half:]]), g.like(x, value))
 
 
 @op("conv2d conv3d depthwise_conv2d depthwise_conv2d_bias depthwise_conv3d_bias", "Input Filter Bias", "Output")
@@ -49,16 +47,16 @@ def conv(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> Value:
-    x = g.channels_first(x, data_format)
-    padding: dict[str, Any] = {"pads": explicit_pads(paddings, padding_algorithm, len(strides))}
-    if padding_algorithm == "SAME":
-        dilations = None  # Paddle drops them.
-        pads = same_pads(x, kernel_of(weight), strides)
-        padding = {"pads": pads} if pads else {"auto_pad": "SAME_UPPER"}
-    operands = [x, weight] if bias is None else [x, weight, bias]
-    return g.channels_back(
-        g.Conv(*operands, strides=strides, dilations=dilations, group=groups, **padding), data_format
-    )
+    x, kernel = g.channels_first(x, data_format), fixed_ints(g.sizes(weight, 2), "kernel size")
+    pads = padding(g, x, kernel, strides, paddings, padding_algorithm)
+    options: dict[str, Any] = {"strides": strides, "group": groups, "pads": known(pads)}
+    if padding_algorithm != "SAME":  # With SAME, Paddle ignores them.
+        options["dilations"] = dilations
+    if options["pads"] is None and all(window >= stride for window, stride in zip(kernel, strides, strict=True)):
+        options["auto_pad"] = "SAME_UPPER"
+    elif options["pads"] is None:
+        x = pad_spatial(g, x, pads)
+    return g.channels_back(g.Conv(x, weight, *([] if bias is None else [bias]), **options), data_format)
 
 
 @op("conv2d_transpose conv3d_transpose depthwise_conv2d_transpose", "Input Filter", "Output")
@@ -76,11 +74,41 @@ def conv_transpose(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> Value:
-    x = g.channels_first(x, data_format)
-    pads = explicit_pads(paddings, padding_algorithm, len(strides))
-    if padding_algorithm == "SAME" or fixed_ints(output_size, "output size"):
-        raise Decline("SAME padding and output_size are not supported")
-    y = g.ConvTranspose(
-        x, weight, strides=strides, dilations=dilations, group=groups, pads=pads, output_padding=output_padding or None
-    )
+    x, kernel = g.channels_first(x, data_format), fixed_ints(g.sizes(weight, 2), "kernel size")
+    pads, sizes = padding(g, x, kernel, strides, paddings, padding_algorithm), g.entries(output_size)
+    options = {"strides": strides, "group": groups, "dilations": None if padding_algorithm == "SAME" else dilations}
+    if not sizes and known(pads) is not None:
+        y = g.ConvTranspose(x, weight, pads=known(pads), output_padding=output_padding or None, **options)
+        return g.channels_back(y, data_format)
+    # Make the largest result there can be, and cut the wanted one from it.
+    y = g.ConvTranspose(x, weight, output_padding=[stride - 1 for stride in strides], **options)
+    for axis, stride in enumerate(strides):
+        if sizes:
+            end = g.compute("Add", pads[axis], sizes[axis])
+        else:
+            spare = g.compute(
+                "Add", pads[len(kernel) + axis], stride - 1 - (output_padding[axis] if output_padding else 0)
+            )
+            end = g.compute("Sub", g.size(y, 2 + axis), spare)
+        y = g.slice(y, 2 + axis, pads[axis], end)
     return g.channels_back(y, data_format)
+
+
+@op("unfold", outputs="Y")
+def unfold(
+    g: Context,
+    x: Value,
+    *,
+    kernel_sizes: Sequence[int],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+) -> Value:
+    x = pad_spatial(g, x, paddings)
+    n, c = g.sizes(x, 0, 2)
+    for axis in (1, 0):
+        reach = dilations[axis] * (kernel_sizes[axis] - 1)
+        starts = g.slice(g.arange(g.compute("Sub", g.size(x, 2 + axis), reach)), 0, 0, step=strides[axis])
+        x = g.Gather(x, g.Add([[i * dilations[axis]] for i in range(kernel_sizes[axis])], starts), axis=2 + axis)
+    x = g.transpose(x, [0, 1, 2, 4, 3, 5])
+    return g.reshape(x, [n, g.product([c, *kernel_sizes]), g.product(g.sizes(x, 4))])
