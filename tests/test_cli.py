@@ -143,7 +143,7 @@ def test_a_missing_cut_off_or_unknown_file(cli, command):
 def test_another_models_weights(cli, test_data):
     shutil.copy(DIGITS / "inference.json", "inference.json")
     shutil.copy(test_data / "models/paddle/mtcnn_rnet/inference.pdiparams", "inference.pdiparams")
-    assert "another model" in cli("convert inference.json out.onnx", code=1)
+    assert "doesn't fit the graph" in cli("convert inference.json out.onnx", code=1)
 
 
 def test_a_paddle_model_under_an_awkward_name(cli):

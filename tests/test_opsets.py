@@ -67,6 +67,7 @@ CASES = [
     (11, "y = LayerNormalization<axis=-1>(x, row, row)"),
     (14, "y = SimplifiedLayerNormalization<axis=-1, epsilon=0.01, stash_type=1>(x, row)"),
     (21, "y = Softmax<axis=1>(x)"),
+    (21, "t = Transpose<perm=[1,0,2,3]>(x) s = Shape(t) y = Reshape<allowzero=1>(x, s)"),
     (21, "a = Gelu(x) b = Mish(a) y = HardSwish(b)"),
     (21, "s = Shape<start=1, end=3>(x) y = Cast<to=1>(s)"),
     (23, "y = RMSNormalization(x, row)"),
@@ -74,14 +75,7 @@ CASES = [
     (24, "y = Swish(x)"),
     (25, "a = Cast<to=11>(x) y = Cast<to=1>(a)"),
 ]
-NEED_A_LATER_OPSET = {
-    "GridSample": 16,
-    "DFT": 17,
-    "Attention": 14,
-    "Softmax<axis=0>": 14,
-    "max(": 14,
-    "max<axis=2>": 14,
-}
+NEED_A_LATER_OPSET = {"GridSample": 16, "DFT": 17, "Attention": 14}
 
 
 def case(body, opset):

@@ -59,6 +59,16 @@ def test_a_random_output_is_inconclusive():
     assert gf.verify(ours, theirs, **CPU).status == "inconclusive"
 
 
+def test_an_ill_conditioned_output_is_inconclusive_but_a_wrong_one_fails():
+    def waves(shift, scale):
+        graph = "(float[64] x) => (float[64] y) { a = Mul(x, scale) b = Add(a, shift) y = Sin(b) }"
+        return parse(graph, scale=np.float32(scale), shift=np.float32(shift))
+
+    assert gf.verify(waves(0, 1e4), waves(0.002, 1e4), **CPU).status == "inconclusive"
+    assert gf.verify(waves(0, 1e4), waves(0.5, 1e4), **CPU).status == "failed"
+    assert gf.verify(waves(0, 1), waves(0.002, 1), **CPU).status == "failed"
+
+
 def test_generated_inputs_suit_each_type_and_range():
     graph = """(uint8[N, 3, H, W] image, int64[N, L] ids, bool[4] flags, float16[2] half) =>
         (float[N, 3, H, W] a, float[N, L, 4] b, bool[4] c, float16[2] d) {

@@ -9,7 +9,7 @@ import numpy as np
 
 import graphferry as gf
 from graphferry.errors import InputError, printable
-from graphferry.examples import Example, check_example, describe, run_on_generated
+from graphferry.examples import Example, check_example, describe, inputs_line, run_on_generated
 from graphferry.opening import is_engine_file, open_engine
 
 _SECONDS = 1.0
@@ -45,11 +45,10 @@ class Benchmark:
         return asdict(self)
 
     def __str__(self) -> str:
-        inputs = ", ".join(f"{name} {kind}" for name, kind in self.inputs.items()) or "none"
         lines = [
             f"engine     {self.backend} in {self.precision}, built in {self.build_s:.2f} s",
             *(f"placement  {line}" for line in self.placement.splitlines()),
-            f"inputs     {inputs}{' (generated)' if self.generated_inputs else ''}",
+            inputs_line(self.inputs, self.generated_inputs),
             f"first run  {self.first_run_ms:.3f} ms",
             f"latency    median {self.median_ms:.3f} ms, min {self.min_ms:.3f}, p90 {self.p90_ms:.3f}",
             f"runs       {self.runs}",

@@ -97,6 +97,12 @@ def _fill(spec: TensorSpec, sizes: list[int], bound: int, random: np.random.Gene
     return np.asarray(values).astype(spec.dtype)
 
 
-def describe(inputs: Mapping[str, np.ndarray]) -> dict[str, str]:
+def describe(arrays: Mapping[str, Any]) -> dict[str, str]:
     """Name -> 'float32[1, 3, 224, 224]'."""
-    return {name: f"{array.dtype}{list(array.shape)}" for name, array in inputs.items()}
+    return {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
+
+
+def inputs_line(described: Mapping[str, str], generated: bool) -> str:
+    """A report's line on its inputs."""
+    listing = ", ".join(f"{name} {kind}" for name, kind in described.items()) or "none"
+    return f"inputs     {listing}{' (generated)' if generated else ''}"

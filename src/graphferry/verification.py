@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 import graphferry as gf
 from graphferry import readers
 from graphferry.accuracy import TOLERANCES, Comparison, Status, compare
 from graphferry.backends.onnxruntime import Runner, StockSession
 from graphferry.errors import BackendError, InputError, printable
-from graphferry.examples import Arrays, Example, check_example, describe, run_on_generated
+from graphferry.examples import Arrays, Example, check_example, describe, inputs_line, run_on_generated
+from graphferry.graph import subgraphs
 from graphferry.model import Model, load
 from graphferry.opening import is_engine_file, open_engine
 
 Run = Callable[[Arrays], Arrays]
 
 _ROUNDING = {"fp32": 2.0**-21, "tf32": 2.0**-11, "fp16": 2.0**-11}  # For fp32, a few roundings' worth.
+_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 _FEWEST_ALIKE = 16  # Fewer equal elements than this may well be a shape or a count.
 
 
@@ -48,11 +51,10 @@ class Verification:
         return {"status": self.status, **asdict(self)}
 
     def __str__(self) -> str:
-        inputs = ", ".join(f"{name} {kind}" for name, kind in self.inputs.items()) or "none"
         lines = [
             f"checked    {self.subject}",
             f"against    {self.reference}",
-            f"inputs     {inputs}{' (generated)' if self.generated_inputs else ''}",
+            inputs_line(self.inputs, self.generated_inputs),
         ]
         for name, result in self.outputs.items():
             lines.append(f"output     {name}: {result.status}, {result.reason or f'error {result.error:.2e}'}")
@@ -118,6 +120,9 @@ def verify(
     outputs = _compare_all(got, want, tolerance)
     if reference and any(result.status == "failed" for result in outputs.values()):
         outputs = _excuse_unstable(outputs, want, reference(_nudged(inputs, _ROUNDING[precision])), tolerance)
+    for name in _random_outputs(loaded.graph.graph) if loaded else ():
+        if outputs[name].status == "failed" and name in got:
+            outputs[name] = Comparison("inconclusive", outputs[name].error, "it depends on a random op")
     named = model if other is None else other
     subject = f"{named if isinstance(named, str | os.PathLike) else 'the model'} {where}"
     return Verification(subject, description, describe(inputs), generated, tolerance, outputs)
@@ -181,6 +186,15 @@ def _compare(got: Any, want: Any, tolerance: float) -> Comparison:
     return result
 
 
+def _random_outputs(graph: ir.Graph) -> list[str]:
+    random: set[ir.Value | None] = set()
+    for node in graph:
+        inner = [node, *(n for body in subgraphs(node) for n in body.all_nodes())]
+        if any(n.op_type.startswith(_RANDOM_OPS) or not random.isdisjoint(n.inputs) for n in inner):
+            random.update(node.outputs)
+    return [value.name or "" for value in graph.outputs if value in random]
+
+
 def _nudged(inputs: Arrays, rounding: float) -> Arrays:
     random = np.random.default_rng(0)
     return {
@@ -192,7 +206,7 @@ def _nudged(inputs: Arrays, rounding: float) -> Arrays:
 def _excuse_unstable(
     results: dict[str, Comparison], want: Arrays, again: Arrays, tolerance: float
 ) -> dict[str, Comparison]:
-    """A failure says nothing where the reference fails as badly against itself, as with random ops or tied scores."""
+    """A failure says nothing where the reference fails as badly against itself, as with tied scores."""
     for name, drift in _compare_all(again, want, tolerance).items():
         result = results[name]
         if result.status == drift.status == "failed" and result.error and result.error <= 10 * (drift.error or 0):

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +16,7 @@ from graphferry.errors import BackendError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, clone, composites, op_name, subgraphs
 from graphferry.writers.onnx import large_weights, refer_outside, standardize
 
+_MOST_BUFFER_BYTES = 2**31  # A larger tensor is taken only as an OrtValue, which can't hold packed types.
 _NO_KERNEL = re.compile("Could not find an implementation|is not a registered function/op")
 
 
@@ -31,15 +32,24 @@ def _runtime() -> ModuleType:
     return onnxruntime
 
 
-def open_session(model: bytes | str, threads: int | None = None, side_files: dict[str, Any] | None = None) -> Any:
-    """A CPU session for a serialized model or a path. `side_files` holds external data by file name."""
+def open_session(model: bytes | str, threads: int | None = None, weights: Mapping[str, Any] | None = None) -> Any:
+    """A CPU session for a serialized model or a path. `weights` holds (name, tensor) by external location."""
     runtime = _runtime()
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # Errors come back as exceptions.
     options.intra_op_num_threads = threads or 0
-    if side_files:
-        buffers = list(side_files.values())
-        options.add_external_initializers_from_files_in_memory(list(side_files), buffers, [len(b) for b in buffers])
+    buffers, values = {}, {}
+    for location, (name, tensor) in (weights or {}).items():
+        if tensor.nbytes < _MOST_BUFFER_BYTES or tensor.dtype.bitwidth < 8:
+            buffers[location] = _raw(tensor)
+        else:
+            data = _raw(tensor).view(f"u{tensor.dtype.bitwidth // 8}").reshape(tensor.shape.numpy())
+            values[name] = runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(data, int(tensor.dtype))
+    if buffers:
+        sizes = [len(buffer) for buffer in buffers.values()]
+        options.add_external_initializers_from_files_in_memory(list(buffers), list(buffers.values()), sizes)
+    if values:
+        options.add_external_initializers(list(values), list(values.values()))
     try:
         return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # Its exception classes share no other base.
@@ -99,12 +109,12 @@ class Runner:
         for value in model.graph.outputs:
             value.shape = None
         # Weights go round protobuf, which would copy them twice and can't hold 2 GB.
-        side_files = {}
+        weights = {}
         for index, (value, tensor) in enumerate(large_weights([model.graph])):
-            side_files[f"weight{index}"] = _raw(tensor)
+            weights[f"weight{index}"] = value.name, tensor
             refer_outside(value, f"weight{index}", 0)
         try:
-            self._session = open_session(ir.to_proto(model).SerializeToString(), threads, side_files)
+            self._session = open_session(ir.to_proto(model).SerializeToString(), threads, weights)
         except BackendError as error:
             if _NO_KERNEL.search(str(error)) and (nodes := _without_kernels(source)):
                 raise UnsupportedError("run on onnxruntime", nodes) from error

@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from graphferry.graph import constant
 from graphferry.graph.builder import Builder
+from graphferry.graph.contents import contents
+from graphferry.graph.dims import shape_of
 from graphferry.opsets.upgrades import GRID_SAMPLE_MODES, MOVED_TO_INPUTS, SOFTMAXES, operand, put, set_inputs, take
 from graphferry.registry import Decline, Registry
 
@@ -84,8 +86,19 @@ def shape(g: Builder, node: ir.Node) -> ir.Value | None:
 
 @DOWNGRADES("Reshape-14")
 def reshape(g: Builder, node: ir.Node) -> None:
-    if (sizes := constant(node.inputs[1])) is not None and sizes.all():
-        take(node, "allowzero")
+    """A size of 0 used to mean the input's size there. That is harmless where the two are equal, and -1 serves once."""
+    x: Any = node.inputs[0]
+    if not node.attributes.get_int("allowzero") or (known := contents(node.inputs[1])) is None:
+        return
+    sizes, own = known.tolist(), shape_of(x) or []
+    if -1 not in sizes:  # Beside a -1, no size may be 0.
+        for axis, size in enumerate(sizes):
+            if not (isinstance(size, int) and size > 0):
+                sizes[axis] = 0 if size is not None and own[axis : axis + 1] == [size] else -1
+        if sizes.count(-1) > 1:
+            return
+        node.replace_input_with(1, g.constant(sizes, ir.DataType.INT64))
+    take(node, "allowzero")
 
 
 @DOWNGRADES("Resize-13")

@@ -25,7 +25,7 @@ def read(source: Any) -> ir.Model:
 
 
 def _read_path(path: Path) -> ir.Model:
-    if path.is_file():
+    if path.is_file() and not path.name.lower().endswith(".pdiparams.info"):  # A pickle, but part of a Paddle model.
         foreign.refuse(path)
     if not (path.is_file() and onnx.recognizes(path)) and (files := paddle.locate(path)):
         model = paddle.read(files)

@@ -6,10 +6,12 @@ from pathlib import Path
 from graphferry.errors import ModelError
 
 _EXPORT = "export the model for inference (paddle.jit.save or torch.onnx.export)"
-_KINDS = {
-    rb"\Z": "is empty",
+_TEXTS = {
     rb"(\xef\xbb\xbf)?version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)": "is an HTML or XML page; download the raw file instead",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "is an HTML or XML page; download the raw file instead",
+}
+_BINARIES = {
+    rb"\Z": "is empty",
     rb"\x80[\x02-\x05]": f"is a pickle, such as a training checkpoint (.pdparams, state_dict); {_EXPORT}",
     rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/|\.data/|code/)": f"is a PyTorch training checkpoint or archive; {_EXPORT}",
     rb"PK\x03\x04.{26}.{0,200}?\.npy": "is an .npz file of arrays, not a model",
@@ -23,10 +25,10 @@ _KINDS = {
 }
 
 
-def refuse(path: Path) -> None:
-    """Raises if the file is recognisably something other than a model."""
+def refuse(path: Path, raw_weights: bool = False) -> None:
+    """Raises if the file is recognisably something other than a model. Raw weights may start like any binary."""
     with path.open("rb") as file:
         head = file.read(512)
-    for pattern, verdict in _KINDS.items():
+    for pattern, verdict in (_TEXTS if raw_weights else _TEXTS | _BINARIES).items():
         if re.match(pattern, head, re.DOTALL):
             raise ModelError(f"{path} {verdict}")

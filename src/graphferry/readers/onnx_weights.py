@@ -34,12 +34,12 @@ class Weights:
     def _mapped(self, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         path = self._locate(str(tensor.location))
         if path not in self.files:
+            foreign.refuse(path, raw_weights=True)
             self.files[path] = np.memmap(path, mode="r") if path.stat().st_size else np.zeros(0, np.uint8)
         start, size = tensor.offset or 0, tensor.nbytes
         if start < 0 or tensor.length not in (None, 0, size):
             raise ModelError(f"tensor {tensor.name!r} has {size} bytes, but claims {tensor.length} at offset {start}")
         if start + size > len(self.files[path]):
-            foreign.refuse(path)
             raise ModelError(f"{path} is cut off, or is another model's weights: {tensor.name!r} lies past its end")
         data = np.asarray(self.files[path][start : start + size])
         if tensor.dtype.bitwidth < 8:

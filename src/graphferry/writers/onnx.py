@@ -11,7 +11,7 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 import graphferry
 from graphferry import files, opsets
 from graphferry.errors import InputError, UnsupportedError
-from graphferry.graph import OPSET, clone, composites
+from graphferry.graph import OPSET, clone, composites, shapes
 from graphferry.opsets import constants
 from graphferry.writers import pooling
 
@@ -28,6 +28,8 @@ def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
         raise InputError(f"cannot write opset {opset!r}; choose one from {opsets.OLDEST_WRITTEN} to {opsets.NEWEST}")
     model = clone(model)
     composites.expand(model)
+    if opset < OPSET:
+        _infer_with_independent_sizes(model)
     if refused := pooling.spell_out(model) + opsets.convert(model, opset):
         raise UnsupportedError(f"write opset {opset}", refused)
     constants.lift(model)
@@ -57,6 +59,16 @@ def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
     # Applications read class names and the like from here.
     result.metadata_props.update({k: v for k, v in model.metadata_props.items() if not _PATH.search(v)})
     return result
+
+
+def _infer_with_independent_sizes(model: ir.Model) -> None:
+    """Sources give one name to sizes that differ, so the rules for older opsets must not take those to be equal."""
+    declared = {x: x.shape for x in model.graph.inputs if x.shape is not None}
+    for x, shape in declared.items():
+        x.shape = ir.Shape([size if isinstance(size, int) else None for size in shape])
+    shapes.infer(model)
+    for x, shape in declared.items():
+        x.shape = shape
 
 
 def large_weights(graphs: Iterable[ir.Graph]) -> list[tuple[ir.Value, ir.TensorProtocol]]:
