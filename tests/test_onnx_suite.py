@@ -14,10 +14,11 @@ import graphferry as gf
 from graphferry.accuracy import compare
 from graphferry.backends.onnxruntime import Runner
 
-# Random ops, ONNX's copies of function bodies, and one case where stock ONNX Runtime gives what we give.
-LEFT_OUT = re.compile(
-    "bernoulli|training_dropout|_expanded|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-)
+LEFT_OUT = re.compile("bernoulli|training_dropout|_expanded")  # Random ops, and ONNX's copies of function bodies.
+
+
+def differ(gots, wants):
+    return any(compare(got, want, 2e-3).status == "failed" for got, want in zip(gots, wants, strict=True))
 
 
 def test_conformance_cases(tmp_path):
@@ -42,7 +43,8 @@ def test_conformance_cases(tmp_path):
             counts["refused"] += 1
         counts.update(results.keys())
         for step, gots in results.items():
-            if any(compare(got, want, 2e-3).status == "failed" for got, want in zip(gots, wants, strict=True)):
+            # In a few cases ONNX Runtime itself differs from ONNX's answer; then it is the oracle.
+            if differ(gots, wants) and differ(gots, stock(case.model, *inputs)):
                 wrong.append((case.name, step))
     assert not wrong
     assert counts["run"] > 1000 and counts[17] > 900 and counts[11] > 700, counts

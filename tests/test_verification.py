@@ -75,7 +75,7 @@ def test_generated_inputs_suit_each_type_and_range():
         a = Cast<to=1>(image) b = Gather(table, ids) c = Not(flags) d = Neg(half) }"""
     report = gf.verify(parse(graph, table=f32(12, 4)), shapes={"image": "2:4x3x8:40x8:400"}, **CPU)
     assert report and report.generated_inputs
-    assert report.inputs["image"] == "uint8[2, 3, 40, 64]"
+    assert report.inputs["image"] == "uint8[2, 3, 40, 64]" and report.inputs["ids"] == "int64[2, 32]"
 
 
 def test_benchmark_of_a_model_and_of_a_live_engine():

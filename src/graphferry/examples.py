@@ -58,22 +58,26 @@ def run_on_generated(
     failures = []
     for side, length, bound in _GUESSES:
         random = np.random.default_rng(0)
+        named: dict[int | str, int] = {}
         try:
-            inputs = {s.name: _fill(s, _sizes(s, shapes.get(s.name), side, length), bound, random) for s in specs}
+            sizes = [_sizes(spec, shapes.get(spec.name), side, length, named) for spec in specs]
+            inputs = {spec.name: _fill(spec, own, bound, random) for spec, own in zip(specs, sizes, strict=True)}
             return inputs, run(inputs)
         except (BackendError, InputError) as error:
             failures.append(error)
     raise NoExample(f"the model doesn't run on generated inputs; give real ones (--input or example=). {failures[0]}")
 
 
-def _sizes(spec: TensorSpec, ranges: Ranges | None, side: int, length: int) -> list[int]:
+def _sizes(spec: TensorSpec, ranges: Ranges | None, side: int, length: int, named: dict[int | str, int]) -> list[int]:
+    """Dimensions of one name get one size, which `named` remembers."""
     if spec.shape is None:
         raise InputError(f"The rank of input {spec.name!r} isn't known.")
     rank = len(spec.shape)
     guesses = [1, 3, side, side] if rank == 4 else [1] + [length] * rank if rank > 1 else [length]
-    sizes = [dim if isinstance(dim, int) else guess for dim, guess in zip(spec.shape, guesses, strict=False)]
+    sizes = [dim if isinstance(dim, int) else named.get(dim, n) for dim, n in zip(spec.shape, guesses, strict=False)]
     if ranges:
         sizes = [min(max(size, low), high) for size, (low, high) in zip(sizes, ranges, strict=True)]
+    named.update(zip(spec.shape, sizes, strict=True))
     if math.prod(sizes) > _MOST_ELEMENTS:
         raise InputError(f"Input {spec.name!r} would have over {_MOST_ELEMENTS} elements.")
     return sizes

@@ -121,7 +121,7 @@ def verify(
     if reference and any(result.status == "failed" for result in outputs.values()):
         outputs = _excuse_unstable(outputs, want, reference(_nudged(inputs, _ROUNDING[precision])), tolerance)
     for name in _random_outputs(loaded.graph.graph) if loaded else ():
-        if outputs[name].status == "failed" and name in got:
+        if not outputs[name] and name in got:
             outputs[name] = Comparison("inconclusive", outputs[name].error, "it depends on a random op")
     named = model if other is None else other
     subject = f"{named if isinstance(named, str | os.PathLike) else 'the model'} {where}"
