@@ -66,6 +66,13 @@ def test_other_domains_pass_through(tmp_path):
     assert_same(stock(tmp_path / "m.onnx", X), stock(proto, X))
 
 
+def test_graphferrys_own_composites_are_read():
+    graph = "(float[1, 3, 4] x) => (float[1, 3, 1] y) {{ y = graphferry.AdaptiveMaxPool<{}=[1]>(x) }}"
+    assert_same(ours(parse(graph.format("output_size"), 21, ', "graphferry": 1'), X[None]), [X.max(1)[None, :, None]])
+    with pytest.raises(gf.UnsupportedError, match="size"):
+        gf.load(parse(graph.format("size"), 21, ', "graphferry": 1'))
+
+
 def test_a_classifiers_maps_come_back():
     graph = "(float[N, 4] x) => (seq(map(int64, float)) y) { y = ai.onnx.ml.ZipMap<classlabels_int64s=[1,2,3,4]>(x) }"
     proto = parse(graph, 15, ', "ai.onnx.ml": 1')

@@ -2,6 +2,7 @@
 
 import copy
 import graphlib
+import inspect
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 from graphferry import opsets
 from graphferry.errors import ModelError, UnsupportedError
 from graphferry.graph import IR_VERSION, OPSET, OPSET_IMPORTS, op_name, shapes
+from graphferry.graph.composites import DECOMPOSITIONS
 from graphferry.opsets import constants, functions, schemas
 from graphferry.opsets.upgrades import SOFTMAXES
 from graphferry.readers.onnx_weights import Weights, densify
@@ -182,6 +184,9 @@ def _check_ops(model: ir.Model, imports: dict[str, int]) -> list[opsets.Refusal]
     for node in model.graph.all_nodes():
         node.version = node.version or OPSET
         try:
+            if op_name(node) in DECOMPOSITIONS:
+                _check_composite(node)
+                continue
             if node.domain and (node.domain not in PASSED_DOMAINS or node.domain not in imports):
                 raise Decline("this op is not supported")
             if node.domain == "com.microsoft":
@@ -196,6 +201,13 @@ def _check_ops(model: ir.Model, imports: dict[str, int]) -> list[opsets.Refusal]
             refused.append((node.name or "", op_name(node), str(reason)))
             node.version = None
     return refused
+
+
+def _check_composite(node: ir.Node) -> None:
+    try:
+        inspect.signature(DECOMPOSITIONS[op_name(node)]).bind(None, *node.inputs, **node.attributes)
+    except TypeError as error:
+        raise Decline(str(error)) from None
 
 
 def _upgrade(model: ir.Model, rest_is_sound: bool) -> list[opsets.Refusal]:
