@@ -44,6 +44,14 @@ class Declared:
         return f"{self.dtype.numpy() if self.dtype else 'unknown'}{list(self.dims or ())}"
 
 
+@dataclass(frozen=True, slots=True)
+class Complex:
+    """What a variable of complex numbers holds."""
+
+    real: ir.Value
+    imag: ir.Value
+
+
 @dataclass(slots=True)
 class Op:
     """Inputs and outputs are in the converter's order. Each is a variable, a list of them, or None if absent."""

@@ -15,8 +15,11 @@ from graphferry.graph.builder import Builder, fresh_name
 from graphferry.readers.paddle import inputs, ranks
 from graphferry.readers.paddle.context import Context, RankUnknown
 from graphferry.readers.paddle.converters import CONVERTERS, REFUSED, SIGNATURES
-from graphferry.readers.paddle.program import Block, Declared, Name, Op, Program, flatten, walk
+from graphferry.readers.paddle.program import Block, Complex, Declared, Name, Op, Program, flatten, walk
 from graphferry.registry import Decline
+
+_TAKE_COMPLEX = ("real", "imag", "conj", "abs", "as_real", "fft_c2c")
+_MOVE_ELEMENTS = ("transpose", "reshape", "squeeze", "unsqueeze", "flatten", "slice", "strided_slice", "assign")
 
 
 class _StandIn(ir.Value):
@@ -62,14 +65,14 @@ class Scope:
     def _convert(self, op: Op) -> None:
         if op.type in REFUSED:
             raise Decline(REFUSED[op.type])
-        converter, g = CONVERTERS[op.type], Context(self, op)
+        g = Context(self, op)
         try:
-            results = converter(g, **SIGNATURES[op.type].bind(g.operands, op.attributes))
+            results = _call(g, g.operands)
         except RankUnknown:
             for name in flatten(op.inputs):
                 if isinstance(x := self.get(name), ir.Value) and isinstance(x.type, ir.TensorType):
                     self.values[name] = ranks.settle(g, x, self.declared(name))
-            results = converter(g, **SIGNATURES[op.type].bind(g.operands, op.attributes))
+            results = _call(g, g.operands)
         results = results if isinstance(results, tuple) else (results,)
         for index, target in enumerate(op.outputs):
             result = results[index] if index < len(results) else None
@@ -98,6 +101,15 @@ class Scope:
             shape = None if declared.dims is None else ir.Shape([None if n < 0 else n for n in declared.dims])
             kind = None if declared.dtype is None else ir.TensorType(declared.dtype)
             self.values[name] = _StandIn(name=fresh_name("refused"), type=kind, shape=shape)
+
+
+def _call(g: Context, operands: list[Any]) -> Any:
+    converter = CONVERTERS[g.op.type]
+    if any(isinstance(x, Complex) for x in operands) and g.op.type not in _TAKE_COMPLEX:
+        if not g.op.type.startswith(_MOVE_ELEMENTS):
+            raise Decline("it works on complex numbers")
+        return Complex(*(_call(g, [part, *operands[1:]]) for part in (operands[0].real, operands[0].imag)))
+    return converter(g, **SIGNATURES[g.op.type].bind(operands, g.op.attributes))
 
 
 def translate(program: Program, weights: dict[str, np.ndarray]) -> ir.Model:

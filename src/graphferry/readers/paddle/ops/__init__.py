@@ -2,6 +2,7 @@
 
 from graphferry.readers.paddle.ops import (  # noqa: F401
     arithmetic,
+    boxes,
     control,
     convolution,
     creation,
@@ -11,7 +12,12 @@ from graphferry.readers.paddle.ops import (  # noqa: F401
     normalization,
     pointwise,
     pooling,
+    quantization,
+    recurrent,
     reductions,
     resizing,
+    sampling,
     slicing,
+    spectral,
+    suppression,
 )

@@ -16,20 +16,16 @@ _SHAPE = "ShapeTensor|ShapeTensorList*"
 VALUE_LISTS = {f"{kind}_values": "values" for kind in ("bool", "fp16", "fp32", "fp64", "int32", "int64")}
 
 
-def _exact(value: Scalar, text: str, dtype: T) -> Scalar:
-    """The legacy format's `value` is a float32, and its `str_value` the number as written."""
+def _exact(value: Scalar, text: str) -> Scalar:
+    """The legacy format's `value` is a float32, and its `str_value` the number that Paddle reads, as a float64."""
     if isinstance(value, Value) or not text:
         return value
-    return (
-        int(text)
-        if dtype.is_integer() and text.lstrip("-").isdigit()
-        else float({"True": "1", "False": "0"}.get(text, text))
-    )
+    return float({"True": "1", "False": "0"}.get(text, text))
 
 
 @op("full_with_tensor fill_constant full", f"ValueTensor {_SHAPE}")
 def full(g: Context, value: Scalar = 0, shape: Sizes = (), *, dtype: T = T.FLOAT, str_value: str = "") -> Value:
-    return g.full(shape, _exact(value, str_value, dtype), dtype)
+    return g.full(shape, _exact(value, str_value), dtype)
 
 
 op("full_")(lambda g, output, *, shape, value, dtype: g.full(shape, value, dtype))
@@ -58,7 +54,7 @@ def full_batch_size_like(
     input_dim_idx: int = 0,
     output_dim_idx: int = 0,
 ) -> Value:
-    return g.full(_batch_shape(g, x, shape, input_dim_idx, output_dim_idx), _exact(value, str_value, dtype), dtype)
+    return g.full(_batch_shape(g, x, shape, input_dim_idx, output_dim_idx), _exact(value, str_value), dtype)
 
 
 @op("assign_value", "", **VALUE_LISTS)

@@ -42,7 +42,7 @@ op("isfinite isfinite_v2")(lambda g, x: g.Less(g.Abs(x := _real(g, x)), g.like(x
 op("logical_not")(lambda g, x: g.Not(g.cast(x, T.BOOL)))
 op("bitwise_not")(lambda g, x: g.Not(x) if x.dtype == T.BOOL else g.BitwiseNot(x))
 op("cast", out_dtype="dtype")(lambda g, x, *, dtype: g.cast(x, dtype))
-op("assign share_data memcpy memcpy_d2h memcpy_h2d assign_out depend")(lambda g, x: x)
+op("assign share_data memcpy memcpy_d2h memcpy_h2d assign_out assign_out_ share_data_ depend")(lambda g, x: x)
 op("print", "In")(lambda g, x: x)
 
 op("relu")(lambda g, x: g.Relu(x) if is_float(x) else g.Max(x, g.like(x, 0)))

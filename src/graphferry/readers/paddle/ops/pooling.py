@@ -83,13 +83,15 @@ def _padded_pool(
     options = {"kernel_shape": kernel, "strides": strides}
     if kind == "Max":
         return g.MaxPool(pad_spatial(g, x, starts + ends, np.finfo(dtype_of(x).numpy()).min), **options)
-    counted = g.full([1, 1, *g.sizes(x, 2)], 1, dtype_of(x))
-    if exclusive:
-        counted = pad_spatial(g, counted, starts + ends)
-    else:  # Paddle counts the starting padding at both ends.
-        rest = [g.compute("Sub", end, start) for start, end in zip(starts, ends, strict=True)]
-        counted = pad_spatial(g, pad_spatial(g, counted, starts + starts, 1), [0] * len(kernel) + rest)
-    return g.Div(g.AveragePool(pad_spatial(g, x, starts + ends), **options), g.AveragePool(counted, **options))
+    y = g.AveragePool(pad_spatial(g, x, starts + ends), **options)
+    for axis, (window, stride, pad) in enumerate(zip(kernel, strides, starts, strict=True), 2):
+        # Where padding counts, Paddle takes the starting amount for both ends.
+        margin = 0 if exclusive else pad
+        first = g.Sub(g.mul(g.arange(g.size(y, axis)), stride), g.vector(pad))
+        last = g.Min(g.add(first, window), g.vector(g.compute("Add", g.size(x, axis), margin)))
+        share = g.div(g.cast(g.Sub(last, g.Max(first, 0) if exclusive else first), x.dtype), window)
+        y = g.Div(y, g.unsqueeze(share, *range(1, rank(x) - axis)))
+    return y
 
 
 @op("max_pool2d_with_index max_pool3d_with_index", outputs="Out Mask", ksize="kernel_size")

@@ -57,7 +57,11 @@ reduction("mean reduce_mean mean_all")(_plain("Mean"))
 
 def _extreme(kind: str) -> Reduction:
     def function(g: Context, x: Value, axes: list[int], keep: bool) -> Value:
-        return g.reduce(kind, x, axes, keep)
+        y = g.reduce(kind, x, axes, keep)
+        if g.version < (3, 0) or not is_float(x):
+            return y
+        # Paddle 3 lets a NaN win, where ONNX leaves it open.
+        return g.Where(any_(g, g.IsNaN(x), axes, keep), g.like(x, math.nan), y)
 
     return function
 

@@ -44,6 +44,8 @@ def interpolate(
         return g.channels_back(x, data_format)
 
     centred = not align_corners and interp_method != "nearest" and (align_mode == 0 or interp_method == "bicubic")
+    # An axis resized to 1 takes its first element, except in two kernels of Paddle 3.3.
+    lone_centred = centred and g.version >= (3, 3) and interp_method in ("linear", "trilinear")
     if interp_method == "nearest":
         steps = known(factors) or (known(sizes) and known(lengths) and np.divide(known(sizes), known(lengths)).tolist())
         # Paddle multiplies by 1/step in float32, which for some steps falls just short of a whole number.
@@ -51,7 +53,9 @@ def interpolate(
             options = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
             return g.channels_back(g.Resize(x, None, np.float32([1, 1, *steps]), **options), data_format)
     elif interp_method != "bicubic" and x.dtype in (T.FLOAT, T.FLOAT16) and (whole or not factors):
-        grid = "align_corners" if align_corners else "pytorch_half_pixel" if centred else "asymmetric"
+        grid = "align_corners" if align_corners else "asymmetric"
+        if centred:
+            grid = "half_pixel" if lone_centred else "pytorch_half_pixel"
         target = [np.float32([1, 1, *fixed])] if whole else [None, g.vector(g.sizes(x, 0, 2) + sizes)]
         return g.channels_back(
             g.Resize(x, None, *target, mode="linear", coordinate_transformation_mode=grid), data_format
@@ -62,6 +66,7 @@ def interpolate(
     same = reduce(g.And, (g.Equal(g.vector(a), g.vector(b)) for a, b in zip(sizes, lengths, strict=True)))
     for axis, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
         ratio = _ratio(g, length, size, factors[axis] if factors else None, align_corners)
+        ratio = ratio if lone_centred else g.Where(g.Greater(g.vector(size), 1), ratio, np.float32(0))
         ratio, places = g.Where(same, np.float32(1), ratio), g.arange(size, T.FLOAT)
         places = g.add(g.Mul(g.add(places, 0.5), ratio), -0.5) if centred else g.Mul(places, ratio)
         y = _sample(g, y, 2 + axis, g.add(places, 0.5 * (interp_method == "nearest" and align_corners)), interp_method)
@@ -85,8 +90,7 @@ def _scaled(g: Context, length: Size, factor: Any) -> Size:
 def _ratio(g: Context, length: Size, size: Size, factor: Any, align_corners: bool) -> Value:
     """The distance in the input between neighbours in the output."""
     old, new = (g.add(g.scalar(n, T.FLOAT), -align_corners) for n in (length, size))
-    ratio = g.Div(old, new) if factor is None or align_corners else g.Reciprocal(g.scalar(factor, T.FLOAT))
-    return g.Where(g.Greater(g.vector(size), 1), ratio, np.float32(0))
+    return g.Div(old, new) if factor is None or align_corners else g.Reciprocal(g.scalar(factor, T.FLOAT))
 
 
 def _sample(g: Context, x: Value, axis: int, places: Value, method: str) -> Value:

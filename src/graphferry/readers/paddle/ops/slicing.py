@@ -19,6 +19,36 @@ def _swap(g: Context, size: Size, old: int, new: int) -> Size:
     return (new if size == old else size) if isinstance(size, int) else g.Where(g.Equal(size, old), new, size)
 
 
+def _cuts(
+    g: Context, x: Value, axes: Sequence[int], starts: Sizes, ends: Sizes, steps: Sizes, dropped: Sequence[int]
+) -> list[tuple[int, Size, Size, Size]]:
+    """Each axis, start, end and step, as ONNX's Slice means them."""
+    cuts = []
+    for axis, start, end, step in zip(
+        axes, g.entries(starts), g.entries(ends), g.entries(steps) or [1] * len(axes), strict=True
+    ):
+        if axis in dropped:
+            end = _swap(g, end, 0, END)  # x[-1] is written as -1 to 0.
+        elif not isinstance(step, int):
+            end = g.Where(g.Less(step, 0), g.vector(_backward_end(g, x, axis, start, end)), g.vector(end))
+        elif step < 0:
+            end = _backward_end(g, x, axis, start, end)
+        cuts.append((axis, start, end, step))
+    return cuts
+
+
+def _backward_end(g: Context, x: Value, axis: int, start: Size, end: Size) -> Size:
+    first = g.compute("Mul", g.size(x, axis), -1)
+    end = g.compute("Min", end, 2**31 - 2)  # ONNX Runtime reads the largest int32 as "to the far end".
+    if g.version >= (3, 0):  # As in Python, a start before the first element gives nothing.
+        early = not isinstance(start, int) or start < -1
+        return g.Where(g.Less(g.vector(start), g.vector(first)), 0, g.vector(end)) if early else end
+    # -1 stood for the place before the first element, which no other end could reach in a read.
+    if g.op.type == "strided_slice" and not (isinstance(end, int) and end >= -1):
+        return g.Where(g.Equal(g.vector(end), -1), -END, g.Max(g.vector(end), g.vector(first)))
+    return _swap(g, end, -1, -END)
+
+
 @op("slice", f"Input {_BOUNDS}")
 def slice_(
     g: Context, x: Any, starts: Sizes = (), ends: Sizes = (), *, axes: Sequence[int], decrease_axis: Sequence[int] = ()
@@ -41,15 +71,7 @@ def strided_slice(
 ) -> Value:
     if not axes:
         return x
-    stops = []
-    for axis, end, step in zip(axes, g.entries(ends), g.entries(strides), strict=True):
-        if axis in decrease_axis:
-            end = _swap(g, end, 0, END)  # x[-1] is written as -1 to 0.
-        elif g.version < (3, 0) and not (isinstance(step, int) and step > 0):
-            # Going backwards, -1 stood for the place before the first element.
-            backward = _swap(g, end, -1, -END)
-            end = backward if isinstance(step, int) else g.Where(g.Less(step, 0), g.vector(backward), g.vector(end))
-        stops.append(end)
+    stops = [end for _, _, end, _ in _cuts(g, x, axes, starts, ends, strides, decrease_axis)]
     y = g.Slice(x, g.vector(starts), g.vector(stops), g.vector(axes), g.vector(strides))
     return g.squeeze(y, *decrease_axis)
 
@@ -61,7 +83,7 @@ def crop(g: Context, x: Value, shape: Sizes, offsets: Sizes = ()) -> Value:
     return g.Slice(x, starts, g.Where(g.Less(sizes, 0), END, g.Add(starts, sizes)))
 
 
-@op("set_value", "Input StartsTensorList* EndsTensorList* StepsTensorList* ValueTensor", **VALUE_LISTS)
+@op("set_value set_value_", "Input StartsTensorList* EndsTensorList* StepsTensorList* ValueTensor", **VALUE_LISTS)
 def set_value(
     g: Context,
     x: Value,
@@ -78,10 +100,7 @@ def set_value(
 ) -> Value:
     if value is None:
         value = g.constant(np.array(values).astype(dtype_of(x).numpy()).reshape(shape if len(values) > 1 else ()))
-    cuts = list(zip(axes, g.entries(starts), g.entries(ends), g.entries(steps) or [1] * len(axes), strict=True))
-    cuts = [
-        (axis, start, _swap(g, end, 0, END) if axis in decrease_axes else end, step) for axis, start, end, step in cuts
-    ]
+    cuts = _cuts(g, x, axes, starts, ends, steps, decrease_axes)
     regions = [x]
     for cut in cuts:
         regions.append(g.slice(regions[-1], *cut))
@@ -89,7 +108,7 @@ def set_value(
     # The value broadcasts against the slice as Python would index it: integers drop an axis, and None adds one.
     sizes = g.sizes(regions[-1])
     seen: list[Size | None] = [None if axis in decrease_axes else size for axis, size in enumerate(sizes)]
-    for axis in none_axes:
+    for axis in reversed(none_axes):
         seen.insert(axis, 1)
     indexed = [size for size in seen if size is not None]
     y = g.cast(value, x.dtype)
@@ -99,7 +118,7 @@ def set_value(
     return y
 
 
-@op("set_value_with_tensor")
+@op("set_value_with_tensor set_value_with_tensor_")
 def set_value_with_tensor(
     g: Context,
     x: Value,
