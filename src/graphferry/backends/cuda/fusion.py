@@ -60,7 +60,7 @@ def _absorb(home: Kernel, guest: Kernel) -> bool:
         if buffer in sources and not (sources[buffer].whole and offset == sources[buffer].place(index)):
             return False
     home.stores.append(replace(store, place=lambda i: store.place(locate(i)), value=lambda i: store.value(locate(i))))
-    home.nodes += guest.nodes
+    home.nodes = list(dict.fromkeys(home.nodes + guest.nodes))
     return True
 
 

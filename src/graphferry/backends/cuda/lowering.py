@@ -29,7 +29,8 @@ class Lowering:
     def __init__(self, sizes: Sizes, precision: str) -> None:
         self.sizes, self.precision = sizes, precision
         self.kernels: list[Kernel] = []
-        self.pending: list[str] = []  # names of the nodes that the next kernel will be credited with
+        self.pending: list[str] = []  # the present node, and those behind its inputs that no kernel computes yet
+        self.credits: dict[Tensor, list[str]] = {}  # likewise for each lazy tensor
         self.outputs = 1  # how many outputs the present node has
         self.on_host = False  # whether the present node is shape arithmetic, which must stay lazy
         self._copies: dict[Tensor, list[Tensor]] = {}
@@ -77,7 +78,9 @@ class Lowering:
         """A function of scalars, applied with broadcasting."""
         # Where sizes are equal only by a guard, those of the latest buffer let the result fuse into its kernel.
         shape = self.joint_shape(*(tensor.shape for tensor in sorted(tensors, key=self._recency, reverse=True)))
-        spread = [self.broadcast(tensor, shape) for tensor in tensors]
+        # What is about to be repeated is computed once, where that costs no kernel.
+        small = [t.size != integers.product(shape) and not self.on_host and self.is_fresh(t) for t in tensors]
+        spread = [self.broadcast(self.plain(t) if once else t, shape) for t, once in zip(tensors, small, strict=True)]
         dtype = function(*(Scalar("named", tensor.dtype, "") for tensor in tensors)).dtype
         return Tensor(shape, dtype, lambda index: function(*(tensor.at(index) for tensor in spread)))
 
@@ -91,9 +94,10 @@ class Lowering:
     def buffer(self, shape: Index, dtype: np.dtype[Any], order: Sequence[int]) -> Buffer:
         return Buffer("temporary", dtype, shape, dense_strides(shape, order))
 
-    def launch(self, kernel: Kernel, store: Store) -> None:
+    def launch(self, kernel: Kernel, store: Store, nodes: list[str] | None = None) -> None:
         if integers.product(kernel.shape) != 0:
-            kernel.stores, kernel.nodes, self.pending = [store], self.pending, []
+            kernel.stores, kernel.nodes = [store], list(nodes or self.pending)
+            self.pending = [name for name in self.pending[:-1] if name not in kernel.nodes] + self.pending[-1:]
             self._writer[store.buffer] = len(self.kernels), store
             self.kernels.append(kernel)
 
@@ -110,7 +114,8 @@ class Lowering:
         """Writes a tensor to a buffer, or to the part of it that `place` maps to."""
         order = sorted(range(tensor.rank), key=lambda axis: -self.sizes.now(buffer.strides[axis]))
         offset = buffer.offset if place is None else lambda index: buffer.offset(place(index))
-        self.launch(Pointwise(tensor.shape, order), Store(buffer, offset, tensor.at, whole=place is None))
+        store = Store(buffer, offset, tensor.at, whole=place is None)
+        self.launch(Pointwise(tensor.shape, order), store, self.credits.get(tensor))
 
     def stored(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """The tensor, computed into a buffer with the given order of axes, or with that of its sources."""

@@ -19,6 +19,9 @@ from graphferry.errors import InputError, printable
 from graphferry.graph import attributes, op_name
 from graphferry.partition import Part
 
+# How often an op counts as reading its input. Those that pick from it couldn't hand their work back to its kernel.
+READS = {"Shape": 0, "Size": 0} | dict.fromkeys(("Split", "Slice", "Gather", "Pad", "Tile", "Expand"), 2)
+
 
 @dataclass
 class Trace:
@@ -53,14 +56,17 @@ def trace(part: Part, inputs: Sequence[Any], precision: str) -> Trace:
     arithmetic, leaving = host_work(part.nodes)[0], set(part.outputs)
     for node in part.nodes:
         lower.on_host, lower.outputs = node in arithmetic, len(node.outputs)
-        if not lower.on_host and node.name and node.name not in lower.pending:
-            lower.pending.append(node.name)
+        operands = [value and tensor(value) for value in node.inputs]
+        behind = (name for operand in operands if operand for name in lower.credits.get(operand, ()))
+        lower.pending = [*dict.fromkeys(behind), node.name or ""]
         try:
-            results = OPS[op_name(node)](lower, *(value and tensor(value) for value in node.inputs), **attributes(node))
+            results = OPS[op_name(node)](lower, *operands, **attributes(node))
         except InputError as error:
             raise InputError(printable(f"the inputs don't fit node {node.name} ({node.op_type}): {error}")) from None
         for value, result in zip(node.outputs, results if isinstance(results, list) else [results], strict=False):
-            users = sum(use.node.op_type not in ("Shape", "Size") for use in value.uses()) + (value in leaving)
+            users = sum(READS.get(use.node.op_type, 1) for use in value.uses()) + (value in leaving)
+            if not lower.on_host and result.expression.op != "load":
+                lower.credits[result] = lower.pending
             tensors[value] = result if lower.on_host else lower.settled(result, users)
 
     outputs = []

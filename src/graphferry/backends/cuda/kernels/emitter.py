@@ -52,12 +52,13 @@ class Emitter:
         self._valid: dict[str, Code] = {}
         self._lines: dict[str, Code] = {}
         self._values: dict[Any, Code] = {}
-        self._loops: set[int] = set()
+        self._loops: dict[int, str] = {}
 
     def source(self) -> str:
         arguments = ", ".join(code.text for code in [*self.pointers.values(), *self.sizes.values()])
         lines = [f"def kernel({arguments}):"]
         for number, section in enumerate(self.sections):
+            lines += [self._loops[number]] if number in self._loops else []
             lines += [("        " if number in self._loops else "    ") + line for line in section]
         return "\n".join(lines) + "\n"
 
@@ -100,8 +101,7 @@ class Emitter:
         if count == 1:
             yield 0
             return
-        self.line(f"for {name}_ in range({self.integer(count)}):")
-        self._loops.add(len(self.sections))
+        self._loops[len(self.sections)] = f"    for {name}_ in range({self.integer(count)}):"
         self.sections.append([f"{name} = tl.cast({name}_, {self.index_type})"])
         self.named(name, INT32)
         yield integers.variable(name, count)
