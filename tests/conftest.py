@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,14 @@ import pytest
 # Before any test module can import onnxruntime as an oracle.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_configure(config):
+    """Triton reads this when it is first imported, so one run uses either its interpreter or a GPU."""
+    if re.search(r"(?<!not )\bgpu\b", config.option.markexpr):
+        os.environ.pop("TRITON_INTERPRET", None)
+    else:
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

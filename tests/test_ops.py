@@ -7,6 +7,9 @@ from op_cases import CASES
 
 import graphferry as gf
 
+# A fall back to a higher precision would hide a fault in the lower one.
+pytestmark = pytest.mark.filterwarnings("error:.*too coarse")
+
 TOLERANCE = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 5e-3}
 NEAR_ZERO = 1e-3  # An output whose root mean square is smaller is held to an absolute error.
 PRODUCTS = ("conv", "deconv", "matmul", "gemm", "einsum", "attention", "chain", "lstm", "gru", "rnn")
@@ -97,14 +100,12 @@ def test_onnxruntime(case, precision):
 @pytest.mark.parametrize(
     ("case", "precision"), rows("fp32") + rows("tf32", PRODUCT_CASES) + rows("fp16", FLOAT16_SAMPLE)
 )
-def test_interpreter(case, precision, monkeypatch):
+def test_interpreter(case, precision):
     pytest.importorskip("triton")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     check(case, "cuda", precision)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("case", "precision"), rows("fp32") + rows("tf32", PRODUCT_CASES) + rows("fp16"))
-def test_gpu(case, precision, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_gpu(case, precision):
     check(case, "cuda", precision)
