@@ -12,7 +12,7 @@ __all__ = ["CONVERTERS", "PaddleFiles", "locate", "ops", "read", "support"]
 
 def read(files: PaddleFiles) -> ir.Model:
     program = (pir if files.is_pir else legacy).parse(files.graph)
-    return translate(program, weights.load(files, program.weights))
+    return translate(program, weights.load(files, program))
 
 
 def support() -> dict[str, str | None]:

@@ -10,8 +10,8 @@ from onnx_ir import Value
 
 from graphferry.graph import constant
 from graphferry.graph.builder import Builder, fresh_name
-from graphferry.graph.dims import unknown
 from graphferry.graph.contents import contents
+from graphferry.graph.dims import unknown
 from graphferry.readers.paddle import subgraphs
 from graphferry.readers.paddle.program import Declared, Op, T
 from graphferry.registry import Decline
@@ -253,6 +253,6 @@ class Context(Builder):
         return self.Expand(fill, self.vector(shape))
 
     def arange(self, count: Size, dtype: ir.DataType = T.INT64) -> Value:
-        if isinstance(count, int):
+        if isinstance(count, int) and count <= 4096:
             return self.constant(np.arange(count), dtype)
         return self.cast(self.Range(np.int64(0), self.scalar(count, T.INT64), np.int64(1)), dtype)

@@ -9,6 +9,10 @@ from graphferry.errors import ModelError, printable
 _GRAPH_SUFFIXES = (".json", ".pdmodel")
 _WEIGHT_SUFFIXES = (".pdiparams", ".pdiparams.info")
 _WEIGHT_NAMES = ("__params__", "params")
+_PARTS = {
+    ".pdiparams": "holds only weights, and no .json or .pdmodel graph of that name lies beside it",
+    ".pdparams": "is a training checkpoint, which holds no graph; export an inference model with paddle.jit.save",
+}
 _PIR_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(base_code"\s*:|program"\s*:\s*\{\s*"regions")')
 # Field 1 (a block) and its length, then the root block's index, 0, and its parent, -1.
 _LEGACY_START = re.compile(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10\xff{9}\x01")
@@ -41,23 +45,22 @@ class PaddleFiles:
 def locate(path: Path) -> PaddleFiles | None:
     """None if `path` isn't Paddle's. Files that are Paddle's by name alone are left for the parser to explain."""
     if path.is_dir():
-        graph = _graph_in_folder(path)
+        graph, others = _graph_in_folder(path), _listing(path)
     elif not path.is_file():
-        graph = _graph_with_prefix(path)
+        graph, others = _graph_with_prefix(path), [other for other in _listing(path.parent) if other.stem == path.name]
     elif _is_graph(path):
-        graph = path
-    elif path.suffix.lower() in (".pdparams", ".pdopt"):
-        raise ModelError(
-            printable(f"{path} is a Paddle training checkpoint, which holds no graph; ")
-            + "export an inference model with paddle.jit.save"
-        )
+        graph, others = path, []
     elif suffix := next((s for s in _WEIGHT_SUFFIXES if path.name.lower().endswith(s)), None):
-        graph = _graph_with_prefix(path.with_name(path.name[: -len(suffix)] or "_"))
-        if graph is None:
-            raise ModelError(printable(f"{path} holds only weights, and no .json or .pdmodel graph lies beside it"))
+        graph, others = _graph_with_prefix(path.with_name(path.name[: -len(suffix)] or "_")), [path]
     else:
-        graph = _sibling(path, "__model__") if path.name.lower() in _WEIGHT_NAMES else None
-    return graph and PaddleFiles(graph, _weights_of(graph), bool(_PIR_START.match(head(graph))) or _is_json(graph))
+        graph, others = _graph_in_folder(path.parent) if path.name.lower() in _WEIGHT_NAMES else None, [path]
+    if graph is not None:
+        return PaddleFiles(graph, _weights_of(graph), bool(_PIR_START.match(head(graph))) or _is_json(graph))
+    if not any(other.suffix.lower() == ".onnx" for other in others):
+        for other in others:
+            if cause := _PARTS.get(other.suffix.lower()):
+                raise ModelError(printable(f"{other} {cause}"))
+    return None
 
 
 def head(path: Path) -> bytes:
@@ -102,8 +105,13 @@ def _sibling(path: Path, name: str) -> Path | None:
     """The file of that name, in any letter case, beside `path`."""
     if (path.parent / name).is_file():
         return path.parent / name
-    others = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
-    return next((other for other in others if other.name.lower() == name.lower() and other.is_file()), None)
+    return next((other for other in _listing(path.parent) if other.name.lower() == name.lower()), None)
+
+
+def _listing(folder: Path) -> list[Path]:
+    """Its files, without the ._ ones that macOS leaves in archives."""
+    paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [path for path in paths if not path.name.startswith("._") and path.is_file()]
 
 
 def _graph_with_prefix(prefix: Path) -> Path | None:
@@ -114,11 +122,8 @@ def _graph_with_prefix(prefix: Path) -> Path | None:
 def _graph_in_folder(folder: Path) -> Path | None:
     graphs = [
         path
-        for path in sorted(folder.iterdir())
-        if (path.suffix.lower() in _GRAPH_SUFFIXES or path.name.lower() in ("__model__", "model"))
-        and not path.name.startswith("._")  # macOS leaves these beside each file of an archive.
-        and path.is_file()
-        and _is_graph(path)
+        for path in _listing(folder)
+        if (path.suffix.lower() in _GRAPH_SUFFIXES or path.name.lower() in ("__model__", "model")) and _is_graph(path)
     ]
     # X.json and X.pdmodel are one model in two formats.
     if len({path.stem for path in graphs}) > 1:

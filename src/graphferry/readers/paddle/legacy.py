@@ -5,12 +5,14 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from graphferry.readers.paddle.converters import SIGNATURES
+from graphferry.readers.paddle.converters import SIGNATURES, Signature
 from graphferry.readers.paddle.files import damaged
 from graphferry.readers.paddle.program import DTYPES, Block, Declared, Name, Op, Program
 from graphferry.readers.paddle.schema import ProgramDesc
 
 _TENSOR, _ARRAY = 7, 13
+_TRAINING_SLOTS = {"MomentumTensor", "InAccum", "InState", "Iter"}
+_FUSIONS = ("fuse_", "fused_", "padding_weights")
 # The field that holds an attribute's value, by the attribute's kind.
 _FIELDS = "i f s ints floats strings b bools block l blocks longs doubles var vars d scalar scalars".split()  # noqa: SIM905
 # Names that PIR gave to a different op.
@@ -83,7 +85,15 @@ def _op(proto: Any, op: Any) -> Op:
         elif name in signature.parameters:
             attributes.setdefault(name, [])  # Of several lists with one meaning, all but one are empty.
     first = results[0] if results and isinstance(results[0], str) else next(iter(written), op.type)
-    return Op(kind, first, operands, results, attributes, blocks)
+    return Op(kind, first, operands, results, attributes, blocks, _fault(op, signature))
+
+
+def _fault(op: Any, signature: Signature) -> str:
+    """Paddle's optimiser folds work into ordinary ops, through slots and attributes that converters don't read."""
+    read = {slot.rstrip("*") for slots in signature.inputs for slot in slots} | _TRAINING_SLOTS
+    extras = [slot.name for slot in op.inputs if slot.variables and slot.name not in read]
+    extras += [a.name for a in op.attributes if a.name.startswith(_FUSIONS) and (a.b or a.s or a.ints)]
+    return f"its {', '.join(extras)} is not supported; use the model as saved, before optimisation" if extras else ""
 
 
 def _pick(filled: dict[str, list[Any]], slots: list[str]) -> Name | list[Name] | None:

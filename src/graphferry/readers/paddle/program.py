@@ -62,6 +62,7 @@ class Op:
     outputs: list[Name | list[Name] | None]
     attributes: dict[str, Any]
     blocks: list["Block"] = field(default_factory=list)
+    fault: str = ""  # Why no converter can take it, if the parser can already tell.
 
 
 @dataclass(slots=True)

@@ -35,14 +35,20 @@ def settle(g: Context, x: Value, declared: Declared) -> Value:
     return with_rank(g, x, None if declared.dims is None else len(declared.dims))
 
 
-def _commit_squeezes(x: Value | None) -> None:
+def _commit_squeezes(x: Value) -> None:
     """Paddle declares ranks as if every squeeze went through, and a plain Squeeze keeps all sizes known."""
-    if x is None or x.shape is not None or (node := x.producer()) is None:
-        return
-    if (axes := x.meta.get(_AXES)) is not None:
-        node.op_type = "Squeeze"
-        node.attributes.clear()
-        node.replace_input_with(1, axes)
-    for operand in node.inputs:
-        _commit_squeezes(operand)
-    infer_node(node)
+    pending: list[tuple[Value | None, bool]] = [(x, False)]
+    seen = set()
+    while pending:
+        value, ready = pending.pop()
+        if value is None or value.shape is not None or (node := value.producer()) is None:
+            continue
+        if ready:
+            if (axes := value.meta.get(_AXES)) is not None:
+                node.op_type = "Squeeze"
+                node.attributes.clear()
+                node.replace_input_with(1, axes)
+            infer_node(node)
+        elif node not in seen:
+            seen.add(node)
+            pending += [(value, True), *((operand, False) for operand in node.inputs)]

@@ -15,7 +15,7 @@ from graphferry.graph.builder import Builder, fresh_name
 from graphferry.readers.paddle import inputs, ranks
 from graphferry.readers.paddle.context import Context, RankUnknown
 from graphferry.readers.paddle.converters import CONVERTERS, REFUSED, SIGNATURES
-from graphferry.readers.paddle.program import Block, Complex, Declared, Name, Op, Program, flatten, walk
+from graphferry.readers.paddle.program import Block, Complex, Declared, Name, Op, Program, assigned, flatten, walk
 from graphferry.registry import Decline
 
 _TAKE_COMPLEX = ("real", "imag", "conj", "abs", "as_real", "fft_c2c")
@@ -53,7 +53,7 @@ class Scope:
                 self._convert(op)
             except Decline as reason:
                 self._refuse(op, str(reason))
-            except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError) as error:
                 self._refuse(op, f"its inputs or attributes are malformed ({error})")
             if opened and inputs.may_fix_sizes(op) and not self._any_opened(op.outputs):
                 raise inputs.SizesFixed
@@ -63,8 +63,8 @@ class Scope:
         return any(isinstance(x, list) or inputs.is_opened(x, declared) for x, declared in held)
 
     def _convert(self, op: Op) -> None:
-        if op.type in REFUSED:
-            raise Decline(REFUSED[op.type])
+        if fault := op.fault or REFUSED.get(op.type):
+            raise Decline(fault)
         g = Context(self, op)
         try:
             results = _call(g, g.operands)
@@ -81,13 +81,23 @@ class Scope:
                     raise Decline(f"its output {index}, which only training needs, is used")
             elif isinstance(target, list):
                 self.values.update({name: self._fit(g, name, x) for name, x in zip(target, result, strict=True)})
+            elif target in self.program.weight_names and result is not self.get(target) and self._was_read(target):
+                raise Decline("it changes a weight, so each run would depend on those before it")
             elif target is not None:
                 self.values[target] = self._fit(g, target, result)
+
+    def _was_read(self, name: Any) -> bool:
+        stored = self.values.maps[-1][name]
+        return stored.name == self.program.weight_names[name] and bool(stored.uses())
 
     def _fit(self, g: Context, name: Name, value: Any) -> Any:
         """Paddle had no 0-d tensors before 2.5, and gave [1] instead."""
         is_scalar = isinstance(value, ir.Value) and value.shape == ()
-        return g.reshape(value, [1]) if is_scalar and g.version < (2, 6) and self.declared(name).dims == (1,) else value
+        return (
+            g.reshape(value, [1])
+            if is_scalar and not self.program.is_pir and self.declared(name).dims == (1,)
+            else value
+        )
 
     def _refuse(self, op: Op, reason: str) -> None:
         # An op that only fails for want of a refused op's result is not at fault itself.
@@ -125,11 +135,14 @@ def _translate(program: Program, weights: dict[str, np.ndarray], open_axes: dict
     for block in walk(program.block):
         used.update(block.results, *(flatten(op.inputs) for op in block.ops))
     scope = Scope(program, graph, used, bool(open_axes))
+    rewritten = set() if program.is_pir else set(assigned(program.block))
 
     for name, variable in program.inputs:
         declared, opened = scope.declared(variable), open_axes.get(name, ())
         if declared.dtype is None or declared.dims is None or variable in program.lists:
             raise ModelError(printable(f"input '{name}' is not a plain tensor"))
+        if variable in rewritten:  # Then the file declares the last thing assigned to it.
+            opened = range(len(declared.dims))
         shape = [f"{name}_{axis}" if n < 0 or axis in opened else n for axis, n in enumerate(declared.dims)]
         scope.values[variable] = ir.val(name, declared.dtype, shape)
         graph.inputs.append(scope.values[variable])

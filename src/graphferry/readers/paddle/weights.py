@@ -10,14 +10,15 @@ from google.protobuf.message import DecodeError
 
 from graphferry.errors import ModelError, printable
 from graphferry.readers.paddle.files import PaddleFiles, damaged
-from graphferry.readers.paddle.program import DTYPES, Declared
+from graphferry.readers.paddle.program import DTYPES, Declared, Program, T, flatten, walk
 from graphferry.readers.paddle.schema import TensorDesc
 
 # A mapping keeps its file open, and a model split into a file per weight can have thousands of small ones.
 _MAP_FROM_BYTES = 1 << 20
 
 
-def load(files: PaddleFiles, wanted: dict[str, Declared]) -> dict[str, np.ndarray]:
+def load(files: PaddleFiles, program: Program) -> dict[str, np.ndarray]:
+    wanted = _acceptable(program)
     if not wanted:
         return {}
     if files.weights:
@@ -34,10 +35,21 @@ def load(files: PaddleFiles, wanted: dict[str, Declared]) -> dict[str, np.ndarra
     return arrays
 
 
-def _records(path: Path, wanted: dict[str, Declared]) -> dict[str, np.ndarray]:
+def _acceptable(program: Program) -> dict[str, list[Declared]]:
+    """Paddle's quantiser leaves int8 weights declared as floats, and gives some scales an undeclared leading axis."""
+    wanted = {name: [declared] for name, declared in program.weights.items()}
+    for op in (op for block in walk(program.block) for op in block.ops if "quantize" in op.type):
+        for index, variable in enumerate(flatten(op.inputs)):
+            if options := wanted.get(program.weight_names.get(variable, "")):
+                dtype, dims = options[0].dtype, options[0].dims or ()
+                options.append(Declared(dtype, (1, *dims)) if index else Declared(T.INT8, dims))
+    return wanted
+
+
+def _records(path: Path, wanted: dict[str, list[Declared]]) -> dict[str, np.ndarray]:
     data = _contents(path)
     arrays, offset = {}, 0
-    for name, declared in wanted.items():
+    for name, options in wanted.items():
         if offset == len(data):
             raise damaged(path, f"is cut off or belongs to another model: it ends before tensor '{name}'")
         try:
@@ -46,8 +58,8 @@ def _records(path: Path, wanted: dict[str, Declared]) -> dict[str, np.ndarray]:
             raise damaged(path, f"is cut off: it ends inside tensor '{name}'") from None
         except (ValueError, KeyError, DecodeError):
             raise damaged(path, f"is damaged or not a Paddle weights file: tensor '{name}' is unreadable") from None
-        if not _fits(stored, declared):
-            raise damaged(path, f"doesn't fit the graph: tensor '{name}' should be {declared}, but is {stored}")
+        if not any(_fits(stored, declared) for declared in options):
+            raise damaged(path, f"doesn't fit the graph: tensor '{name}' should be {options[0]}, but is {stored}")
         assert stored.dtype is not None and stored.dims is not None
         dtype, count = stored.dtype.numpy(), math.prod(stored.dims)
         if offset + count * dtype.itemsize > len(data):

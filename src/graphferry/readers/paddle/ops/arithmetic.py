@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from onnx_ir import Value
@@ -77,6 +78,9 @@ for _name in ("And", "Or", "Xor"):
     binary(f"bitwise_{_name.lower()}")(_direct(f"Bitwise{_name}", _name))
     op(f"logical_{_name.lower()}", "X Y")(_logical(_name))
 
+binary("heaviside elementwise_heaviside")(
+    lambda g, x, y: g.Where(g.Equal(x, g.like(x, 0)), y, g.cast(g.Greater(x, g.like(x, 0)), x.dtype))
+)
 op("add_n", "X*")(lambda g, xs: reduce(g.Add, xs))
 op("where", "Condition X Y")(lambda g, condition, x, y: g.where(condition, x, y))
 op("masked_fill")(lambda g, x, mask, value: g.where(g.cast(mask, T.BOOL), g.cast(value, x.dtype), x))
@@ -85,6 +89,20 @@ op("lerp", "X Y Weight")(lambda g, x, y, weight: g.Add(x, g.Mul(weight, g.Sub(y,
 
 def _without_nan(g: Context, x: Value, y: Value) -> tuple[Value, Value]:
     return (g.Where(g.IsNaN(x), y, x), g.Where(g.IsNaN(y), x, y)) if is_float(x) else (x, y)
+
+
+@op("isclose", "Input Other Rtol Atol")
+def isclose(g: Context, x: Value, y: Value, rtol: Any = 1e-5, atol: Any = 1e-8, *, equal_nan: bool = False) -> Value:
+    # The legacy format writes the tolerances as text.
+    rtol, atol = (float(tolerance) if isinstance(tolerance, str) else tolerance for tolerance in (rtol, atol))
+    close = g.Or(g.Equal(x, y), g.Less(g.Abs(g.Sub(x, y)), g.add(g.mul(g.Abs(y), rtol), atol)))
+    return g.Or(close, g.And(g.IsNaN(x), g.IsNaN(y))) if equal_nan else close
+
+
+@op("swiglu")
+def swiglu(g: Context, x: Value, y: Value | None = None) -> Value:
+    gate, y = g.Split(x, axis=-1, num_outputs=2, outputs=2) if y is None else (x, y)
+    return g.Mul(g.Mul(gate, g.Sigmoid(gate)), y)
 
 
 @binary("remainder elementwise_mod")

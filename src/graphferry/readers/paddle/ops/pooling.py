@@ -10,6 +10,9 @@ from graphferry.readers.paddle.context import Context, Size, Sizes, dtype_of, fi
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.ops.convolution import pad_spatial, padding
 from graphferry.readers.paddle.program import T
+from graphferry.registry import Decline
+
+_EMPTY_MAX = float(np.finfo(np.float32).min)  # What Paddle gives for a window that holds only padding.
 
 
 @op("pool2d pool3d", ksize="kernel_size")
@@ -82,7 +85,7 @@ def _padded_pool(
     ]
     options = {"kernel_shape": kernel, "strides": strides}
     if kind == "Max":
-        return g.MaxPool(pad_spatial(g, x, starts + ends, np.finfo(dtype_of(x).numpy()).min), **options)
+        return g.MaxPool(pad_spatial(g, x, starts + ends, _EMPTY_MAX), **options)
     y = g.AveragePool(pad_spatial(g, x, starts + ends), **options)
     for axis, (window, stride, pad) in enumerate(zip(kernel, strides, starts, strict=True), 2):
         # Where padding counts, Paddle takes the starting amount for both ends.
@@ -127,11 +130,22 @@ def max_pool_with_index(
             places = _windows(g, sizes[axis], kernel_size[axis], strides[axis], paddings[axis], dilation, ceil_mode)
             # Place 0 now stands for all padding.
             one = [int(a == axis) for a in range(2 * len(sizes))]
-            x, index = pad_spatial(g, x, one, np.finfo(dtype_of(x).numpy()).min), pad_spatial(g, index, one, -1)
+            x, index = pad_spatial(g, x, one, _EMPTY_MAX), pad_spatial(g, index, one, -1)
         x, index = (g.Gather(v, places, axis=2 + axis) for v in (x, index))
         best = g.ArgMax(x, axis=3 + axis)
         x, index = (g.squeeze(g.GatherElements(v, best, axis=3 + axis), 3 + axis) for v in (x, index))
     return x, index
+
+
+@op("unpool unpool3d", "X Indices")
+def unpool(g: Context, x: Value, indices: Value, output_size: Sizes = ()) -> Value:
+    sizes, flat = g.entries(output_size)[2 - rank(x) :], [0, 0, -1]
+    if any(isinstance(size, int) and size <= 0 for size in sizes):
+        raise Decline("its output size was left unknown when it was saved")
+    empty = g.full([*g.sizes(x, 0, 2), g.product(sizes)], 0, dtype_of(x))
+    return g.reshape(
+        g.ScatterElements(empty, g.Reshape(indices, flat), g.Reshape(x, flat), axis=2), g.sizes(x, 0, 2) + sizes
+    )
 
 
 def _bins(g: Context, size: Size, count: int) -> Value:

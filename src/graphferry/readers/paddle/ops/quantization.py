@@ -31,7 +31,7 @@ def _limits(g: Context, bits: int, low: int | None = None, high: int | None = No
     return low, high
 
 
-@op("quantize_linear", "X Scale", "Y")
+@op("quantize_linear", "X Scale ZeroPoint", "Y")
 def quantize(
     g: Context,
     x: Value,
@@ -49,7 +49,7 @@ def quantize(
     return _quantize(g, x, _along(g, x, scale, quant_axis), *_limits(g, bit_length, qmin, qmax), round_type)
 
 
-@op("dequantize_linear", "X Scale", "Y")
+@op("dequantize_linear", "X Scale ZeroPoint", "Y")
 def dequantize(
     g: Context,
     x: Value,

@@ -55,6 +55,8 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Value:
+    if counts is None:  # The boxes' images are told by LoD levels, so a batch of several must fail.
+        x = g.reshape(x, [1, *g.sizes(x, 1)])
     return g.RoiAlign(
         x,
         boxes,

@@ -80,7 +80,23 @@ def _standard(g: Context, boxes: Value, scores: Value, threshold: float, most: i
     return g.Concat(g.Div(row, g.vector(c)), g.Mod(row, g.vector(c)), place, axis=1)
 
 
-def _ranks_in_image(g: Context, images: Value, scores: Value, count: Size) -> Value:
+def survivors(
+    g: Context, boxes: Value, scores: Value, threshold: float, eta: float, normalized: bool, most: int
+) -> Value:
+    """The detections that suppression leaves. Beyond the first `most` of a class, some may be missing."""
+
+    def greedy(h: Context) -> list[Value]:
+        return [_greedy(h, boxes, scores, threshold, eta, normalized)]
+
+    if not (normalized and (eta >= 1 or threshold <= 0.5) and 0 <= threshold <= 1 and scores.dtype == T.FLOAT):
+        return greedy(g)[0]
+    # ONNX's op agrees with Paddle except on boxes with no area.
+    low, high = halves_of(g, boxes)
+    odd = any_(g, g.And(g.LessOrEqual(high, low), g.unsqueeze(_counts(g, scores), 3)), [], False)
+    return g.branch(odd, greedy, lambda h: [_standard(h, boxes, scores, threshold, most)])[0]
+
+
+def ranks_in_image(g: Context, images: Value, scores: Value, count: Size) -> Value:
     """Each detection's place, from 0, among those of its image."""
     order = argsort(g, scores, descending=True)[1]
     ordered = g.unsqueeze(g.Gather(images, order), 1)
@@ -88,12 +104,15 @@ def _ranks_in_image(g: Context, images: Value, scores: Value, count: Size) -> Va
     return g.ScatterElements(order, order, g.squeeze(g.GatherElements(seen, ordered, axis=1), 1))
 
 
+def tally(g: Context, images: Value, count: Size) -> Value:
+    """[0, 0, 2] -> [2, 0, 1]."""
+    return g.reduce("Sum", g.cast(g.Equal(g.unsqueeze(images, 1), g.arange(count)), T.INT32), [0])
+
+
 def _written(g: Context, found: Value, scores: Value, boxes: Value, index: Value, count: Size) -> tuple[Value, ...]:
     """Paddle's three results: rows of (class, score, box), each box's number in the batch, and each image's count."""
-    images, labels = (g.slice(found, 1, column, column + 1) for column in (0, 1))
-    rows = g.Concat(g.cast(labels, scores.dtype), g.unsqueeze(scores, 1), boxes, axis=1)
-    totals = g.reduce("Sum", g.cast(g.Equal(images, g.arange(count)), T.INT32), [0])
-    return rows, g.cast(g.unsqueeze(index, 1), T.INT32), totals
+    rows = g.Concat(g.cast(g.slice(found, 1, 1, 2), scores.dtype), g.unsqueeze(scores, 1), boxes, axis=1)
+    return rows, g.cast(g.unsqueeze(index, 1), T.INT32), tally(g, g.Gather(found, 0, axis=1), count)
 
 
 @op("multiclass_nms3 multiclass_nms2 multiclass_nms", "BBoxes Scores RoisNum", "Out Index NmsRoisNum")
@@ -125,19 +144,9 @@ def multiclass_nms(
         index = g.Add(numbers, g.unsqueeze(g.Mul(g.arange(n), g.vector(m)), 1, 2))
     ordered = g.Gather(g.reshape(boxes, [g.product(g.sizes(boxes, 0, 2)), 4]), index)
 
-    def greedy(h: Context) -> list[Value]:
-        return [_greedy(h, ordered, best, nms_threshold, nms_eta, normalized)]
-
-    if normalized and (nms_eta >= 1 or nms_threshold <= 0.5) and 0 <= nms_threshold <= 1 and best.dtype == T.FLOAT:
-        # The two agree except on boxes with no area.
-        low, high = halves_of(g, ordered)
-        odd = any_(g, g.And(g.LessOrEqual(high, low), g.unsqueeze(_counts(g, best), 3)), [], False)
-        [found] = g.branch(odd, greedy, lambda h: [_standard(h, ordered, best, nms_threshold, keep_top_k)])
-    else:
-        [found] = greedy(g)
-
+    found = survivors(g, ordered, best, nms_threshold, nms_eta, normalized, keep_top_k)
     if keep_top_k > -1:
-        places = _ranks_in_image(g, g.Gather(found, 0, axis=1), g.GatherND(best, found), n)
+        places = ranks_in_image(g, g.Gather(found, 0, axis=1), g.GatherND(best, found), n)
         found = g.Gather(found, g.squeeze(nonzero(g, g.Less(places, keep_top_k)), 1))
     if per_class:  # These come in the order of their boxes, not of their scores.
         group = g.Add(g.Mul(g.Gather(found, 0, axis=1), g.vector(c)), g.Gather(found, 1, axis=1))

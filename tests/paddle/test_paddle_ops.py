@@ -1,0 +1,88 @@
+"""Each form of each op, saved and run by real Paddle."""
+
+import numpy as np
+import pytest
+from oracle import properties, table_layers, table_math, table_movement, table_networks
+from oracle.case import FORMATS
+from oracle.recording import differences, failure, op_names, runs
+
+import graphferry as gf
+from graphferry.readers import paddle
+
+TABLE = table_math.CASES + table_movement.CASES + table_layers.CASES
+
+
+def rows(cases, *marks):
+    return [pytest.param(case, kind, id=f"{kind} {case}", marks=marks) for case in cases for kind in case.formats]
+
+
+def runner(source):
+    engine = gf.compile(source, backend="onnxruntime", threads=1)
+    return lambda inputs: list(engine.run({spec.name: inputs[spec.name] for spec in engine.inputs}).values())
+
+
+@pytest.mark.parametrize(("case", "kind"), rows(TABLE) + rows([case.fixed() for case in TABLE], pytest.mark.slow))
+def test_op_matches_paddle(case, kind, recorded, tmp_path):
+    folder = recorded(case, kind)
+    assert failure(folder) == ""
+    model = gf.load(folder / "model")
+    assert differences(folder, runner(model), case.tolerance) == []
+    model.save(tmp_path / "model.onnx")
+    assert differences(folder, runner(tmp_path / "model.onnx"), case.tolerance) == []
+
+
+@pytest.mark.parametrize(("case", "kind"), rows(table_networks.QUICK) + rows(table_networks.SLOW, pytest.mark.slow))
+def test_architecture_matches_paddle(case, kind, recorded):
+    folder = recorded(case, kind)
+    if "No module named 'p" in failure(folder):
+        pytest.skip("needs paddleseg and paddledet: run tests/paddle/setup_oracles.sh --zoo")
+    assert failure(folder) == ""
+    assert all(expected[0].std(axis=0).mean() > 1e-3 for _, expected in runs(folder)), "the outputs say nothing"
+    assert differences(folder, runner(folder / "model"), case.tolerance) == []
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param(properties.cases(family, seeds), id=f"{family.__name__} {seeds}", marks=marks)
+        for family in properties.FAMILIES
+        for seeds, marks in ((range(30), ()), (range(30, 150), pytest.mark.slow))
+    ],
+)
+def test_random_attributes_match_paddle(cases, kind, recorded):
+    accepted = {case: folder for case in cases if not failure(folder := recorded(case, kind))}
+    assert len(accepted) >= 0.9 * len(cases), "Paddle itself rejects too many of these"
+    found = {str(case): differences(path, runner(path / "model"), case.tolerance) for case, path in accepted.items()}
+    assert {case: faults for case, faults in found.items() if faults} == {}
+
+
+@pytest.mark.parametrize(("case", "kind"), rows(table_math.RANDOM))
+def test_random_op_has_paddles_distribution(case, kind, recorded):
+    folder = recorded(case, kind)
+    run = runner(folder / "model")
+    for inputs, [want] in runs(folder):
+        [got], [again] = run(inputs), run(inputs)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        assert not np.array_equal(got, again)
+        # Kolmogorov-Smirnov; equal distributions pass this bound in all but one run in 10^9.
+        for a, b in zip(got.reshape(-1, 2).T, want.reshape(-1, 2).T, strict=True):
+            below = [np.searchsorted(np.sort(sample), b, "right") / len(b) for sample in (a, b)]
+            assert np.abs(below[0] - below[1]).max() < 3.3 * np.sqrt(2 / len(b))
+
+
+@pytest.mark.parametrize(("case", "kind"), rows([case for case in TABLE if case.code == "programs.nested_loops"]))
+def test_loop_of_floats_runs_in_float16(case, kind, recorded, tmp_path):
+    folder = recorded(case, kind)
+    gf.load(folder / "model").save(tmp_path / "model.onnx", precision="fp16")
+    assert differences(folder, runner(tmp_path / "model.onnx"), 5e-3) == []
+
+
+def test_every_op_of_the_peers_is_in_the_table(test_data, recorded):
+    names = {name for path in test_data.glob("ops/paddle*.txt") for name in path.read_text().split()}
+    saved = set()
+    for case, kind in ((case, kind) for case in TABLE + table_math.RANDOM for kind in case.formats):
+        saved |= op_names(recorded(case, kind))
+    assert len(names) == 251
+    assert {name for name in names if paddle.support().get(name, "missing")} == set()
+    assert names - saved == set()
