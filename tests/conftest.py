@@ -1,3 +1,4 @@
+import importlib
 import os
 import re
 from pathlib import Path
@@ -15,6 +16,9 @@ def pytest_configure(config):
         os.environ.pop("TRITON_INTERPRET", None)
     else:
         os.environ["TRITON_INTERPRET"] = "1"
+    # A fall back to a higher precision would hide a fault in the lower one.
+    config.addinivalue_line("filterwarnings", "error:.*too coarse")
+    config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:triton.runtime.interpreter")
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +36,19 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHFERRY_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """The cuda backend in Triton's interpreter, where any access outside a buffer fails the test."""
+    pytest.importorskip("triton")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("this run uses the GPU")
+    importlib.import_module("bounds").install(monkeypatch)
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cuda(request):
+    """Runs a test in the interpreter and, under the gpu marker, on a GPU."""
+    if request.param == "interpreter":
+        request.getfixturevalue("interpreter")

@@ -84,10 +84,10 @@ def packed_attention(g, x):
     return g.MatMul(g.Softmax(g.MatMul(g.Mul(q, 15**-0.5), g.Transpose(k, perm=[0, 1, 3, 2]))), v)
 
 
-def recurrent(g, op, x, *state, ways=1, **attributes):
-    rows = 6 * {"RNN": 1, "GRU": 3, "LSTM": 4}[op]
-    weights = 3 * g.w(ways, rows, 5), 3 * g.w(ways, rows, 6), g.w(ways, 2 * rows)
-    return g.node(op, x, *weights, *state, hidden_size=6, outputs=3 if op == "LSTM" else 2, **attributes)
+def recurrent(g, op, x, *state, ways=1, units=6, **attributes):
+    rows = units * {"RNN": 1, "GRU": 3, "LSTM": 4}[op]
+    weights = 3 * g.w(ways, rows, 5), 3 * g.w(ways, rows, units), g.w(ways, 2 * rows)
+    return g.node(op, x, *weights, *state, hidden_size=units, outputs=3 if op == "LSTM" else 2, **attributes)
 
 
 def batch_norm(g, x, channels):
@@ -192,6 +192,11 @@ CASES = [
     Case("gemm both transposed", lambda g, a, b: g.Gemm(a, b, transA=1, transB=1), f(7, 5), f(3, 7)),
     Case("einsum", lambda g, a, b: [g.Einsum(a, b, equation="bid,bjd->bij"), g.Einsum(a, equation="bid->db")],
          f(2, 3, 8), f(2, 5, 8)),
+    Case("einsum diagonal and outer", lambda g, a, b: [
+        g.Einsum(a, equation="...ii->...i"), g.Einsum(a, b, equation="bij,k->kb"), g.Einsum(a, equation="cba")],
+        f(N, 4, 4), f(L)),
+    Case("einsum of three, broadcast", lambda g, a, b: g.Einsum(a, b, g.w(5, 3), equation="...ij, ...jk, kl -> ...li"),
+         f(N, 1, 4, L), f(1, 2, L, 5)),
 
     pools("2x2", (2, 5, 6, 7), kernel_shape=[2, 2], strides=[2, 2]),
     pools("padded dynamic", (N, 3, H, W), kernel_shape=[3, 3], strides=[2, 2], pads=SAME),
@@ -207,8 +212,10 @@ CASES = [
     Case("pool window starts in the padding", lambda g, x: [
         g.MaxPool(x, kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1),
         g.MaxPool(x, kernel_shape=[2], dilations=[2]), g.MaxPool(x, kernel_shape=[2])], given([[[0.0, 1, 2, 3, 4]]])),
-    Case("pool indices", lambda g, x: g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2], outputs=2), f(2, 3, 4, 5)),
+    Case("pool indices", lambda g, x: g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2], outputs=2), f(2, 3, 4, 5),
+         leaves="MaxPool"),
     Case("pool lp", lambda g, x: [g.LpPool(x, kernel_shape=[2, 2]), g.GlobalLpPool(x)], f(1, 3, 4, 5)),
+    Case("pool lp padded", lambda g, x: g.LpPool(x, kernel_shape=[3, 3], pads=SAME, strides=[2, 1], p=3), f(N, 3, H, W)),
     Case("pool global", lambda g, x: g.each("GlobalAveragePool GlobalMaxPool", x), f(N, 5, H, W, mean=-4)),
     Case("pool global sum past float16", lambda g, x: g.GlobalAveragePool(x), f(1, 2, 10, 10, 10, mean=100)),
     adaptive("overlapping", f(2, 3, 7, 8), [3, 3]),
@@ -246,6 +253,16 @@ CASES = [
     Case("gru as torch exports it", lambda g, x, h: recurrent(
         g, "GRU", x, None, h, ways=2, direction="bidirectional", linear_before_reset=1), f(H, N, 5), f(2, N, 6)),
     Case("rnn", lambda g, x: recurrent(g, "RNN", x), f(4, 2, 5)),
+    Case("rnn relu, one step", lambda g, x, h: recurrent(
+        g, "RNN", x, None, h, ways=2, direction="bidirectional", activations=["Relu"] * 2), f(1, 1, 5), f(2, 1, 6)),
+    Case("lstm wide with peepholes", lambda g, x, h, c: recurrent(g, "LSTM", x, None, h, c, g.w(1, 450), units=150),
+         f(3, 2, 5), f(1, 2, 150), f(1, 2, 150)),
+    Case("lstm clipped", lambda g, x: recurrent(g, "LSTM", x, clip=0.5), f(4, 2, 5), leaves="LSTM"),
+    Case("gru wide with an empty row", lambda g, x, n, h: recurrent(
+        g, "GRU", x, n, h, ways=2, units=70, direction="bidirectional"),
+        f(3, 3, 5), given([3, 0, 2], np.int32), f(2, 3, 70)),
+    Case("gru stacked", lambda g, x: g.Tanh(recurrent(g, "GRU", g.MatMul(
+        g.Squeeze(recurrent(g, "GRU", x)[0], [1]), g.w(6, 5)), linear_before_reset=1)[1]), f(H, N, 5)),
 
     Case("chain residual", lambda g, x: g.Relu(g.Add(layer(g, g.Relu(layer(g, x, 8, 16)), 16, 8, 3), x)),
          f(N, 8, H, W)),

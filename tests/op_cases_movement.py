@@ -16,7 +16,7 @@ SCAN_BODY = parser.parse_graph("""body (float[3] sum, float[3] row) => (float[3]
     { next = Add(sum, row)  kept = Neg(next) }""")
 
 
-def resize(name, x, *, scales=(), sizes=(), transforms="half_pixel", **attributes):
+def resize(name, x, *, scales=(), sizes=(), transforms="half_pixel", leaves="", **attributes):
     """One output for each coordinate transform and each set of scales or sizes."""
     targets = [(np.float32(scale),) for scale in scales] + [(None, size) for size in sizes]
 
@@ -27,7 +27,7 @@ def resize(name, x, *, scales=(), sizes=(), transforms="half_pixel", **attribute
             for target in targets
         ]
 
-    return Case(f"resize {name}", write, f(*x))
+    return Case(f"resize {name}", write, f(*x), leaves=leaves)
 
 
 def grid_sample(mode):
@@ -140,12 +140,12 @@ CASES = [
          f(3, 5), given([[1, -1], [0, 3]]), f(2, 2)),
     Case("scatter elements with repeats", lambda g, x, i, new: [
         g.ScatterElements(x, i, new, reduction=how) for how in ("add", "mul", "max", "min")],
-        f(3, 4), ints(0, 3, 6, 4), f(6, 4)),
+        f(3, 4), ints(0, 3, 6, 4), f(6, 4), leaves="ScatterElements"),
     Case("scatter nd", lambda g, x, i, new: [g.ScatterND(x, i, new), g.Neg(x)], f(4, 3), given([[2], [-1]]), f(2, 3)),
     Case("scatter nd constant indices", lambda g, x: g.Relu(g.ScatterND(g.Neg(x), [[1, 1], [0, 2]], [1.0, 5.0])),
          f(H, 3)),
     Case("scatter nd adds", lambda g, x, i, new: g.ScatterND(x, i, new, reduction="add"),
-         ints(0, 9, 3, 2), ints(0, 3, L, 1), ints(0, 9, L, 2)),
+         ints(0, 9, 3, 2), ints(0, 3, L, 1), ints(0, 9, L, 2), leaves="ScatterND"),
     Case("one hot", lambda g, i: [g.OneHot(i, 5, [0.0, 1.0]), g.OneHot(i, [4], [-1, 7], axis=1)], ints(-6, 7, N, 9)),
     Case("top k", lambda g, x: g.TopK(x, [3], outputs=2) + g.TopK(x, [2], axis=0, largest=0, outputs=2), f(4, L)),
     Case("top k int32 ties", lambda g, x: g.TopK(x, [9], outputs=2), ints(-3, 3, 3, 9, dtype=i32)),
@@ -173,7 +173,7 @@ CASES = [
     resize("cubic", (1, 2, 5, 6), sizes=[[1, 2, 8, 4]], mode="cubic", transforms="half_pixel align_corners"),
     resize("cubic inside only", (1, 2, 5, 6), scales=[[1, 1, 2, 2]], mode="cubic", cubic_coeff_a=-0.5,
            exclude_outside=1),
-    resize("antialiased", (1, 2, 9, 8), sizes=[[1, 2, 4, 3]], mode="linear", antialias=1),
+    resize("antialiased", (1, 2, 9, 8), sizes=[[1, 2, 4, 3]], mode="linear", antialias=1, leaves="Resize"),
     Case("resize opset 9", lambda g, x: g.Upsample(x, [1.0, 1, 2, 3]), f(1, 2, 3, 2), opset=9),
     grid_sample("linear"),
     grid_sample("nearest"),
@@ -194,7 +194,8 @@ CASES = [
     Case("constant of shape", lambda g, x: [g.Add(x, filled(g, s := g.Shape(x), np.float32(2.5))), filled(g, s, True),
                                             filled(g, s, 7), g.ConstantOfShape(s)], f(N, W)),
 
-    Case("nonzero", lambda g, x: g.Exp(g.GatherND(x, g.Transpose(g.NonZero(g.Relu(x))))), f(N, L), leaves="NonZero"),
+    Case("nonzero", lambda g, x: g.Exp(g.GatherND(x, g.Transpose(g.NonZero(g.Relu(x))))), f(N, W, mean=0.5),
+         leaves="NonZero"),
     Case("nonzero of nothing", lambda g, x: g.Add(g.NonZero(g.Relu(x)), 1), uniform(-2, -1, 2, 3), leaves="NonZero"),
     Case("compress", lambda g, x, keep: g.Exp(g.Compress(g.Neg(x), keep, axis=0)), f(L, 3), bools(L),
          leaves="Compress"),

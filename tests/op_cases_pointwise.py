@@ -103,9 +103,9 @@ CASES = [
     Case("pow", lambda g, x, y: [g.Pow(x, y), g.Pow(x, 0.5), g.Pow(x, -1.5), g.Pow(2.0, y)], uniform(0.2, 3, 9), f(9)),
     Case("pow of negatives", lambda g, x, y: [g.Pow(x, y), g.Pow(x, 2.0), g.Pow(x, 3.0), g.Pow(x, 3), g.Pow(x, 0.0)],
          given([-2.0, -0.5, 0.0, 3.0]), given(column([0.0, 1.0, 2.0, 3.0, -1.0, 0.5]))),
-    Case("pow integer", lambda g, x, y: [g.Pow(x, y), g.Pow(x, 2)], ints(-9, 9, 12), ints(0, 9, 12)),
+    Case("pow integer", lambda g, x, y: [g.Pow(x, y), g.Pow(x, 2)], ints(-9, 9, 12), ints(0, 9, 12), leaves="Pow"),
     Case("float64", lambda g, x, y: [g.Sub(g.Add(x, np.float64(1e9)), np.float64(1e9)), g.Div(x, y), g.ReduceSum(y)],
-         f(9, dtype=np.float64), f(9, dtype=np.float64)),
+         f(9, dtype=np.float64), f(9, dtype=np.float64), leaves="Add Div ReduceSum"),
     Case("float16 model", lambda g, x, y: g.each("Add Mul Greater", x, y), f(9, dtype=np.half), f(9, dtype=np.half)),
     Case("compare floats", lambda g, x, y: g.each(COMPARE, x, y), given(SPECIAL), given(column(SPECIAL))),
     Case("compare integers", lambda g, x, y: g.each(COMPARE, x, y), ints(-2, 3, 4, 1), ints(-2, 3, 7)),
@@ -122,8 +122,9 @@ CASES = [
     Case("clip run-time bounds", lambda g, x, low, high: g.Clip(x, low, high), f(20), given(-0.25), given(0.5)),
     Case("clip integer", lambda g, x: g.Clip(x, -3, 2**40), given([-9, 0, 5, 2**41])),
 
-    Case("cast float", lambda g, x: casts(g, x, T.INT32, T.INT64, T.INT8, T.BOOL, T.FLOAT16, T.DOUBLE),
+    Case("cast float", lambda g, x: casts(g, x, T.INT32, T.INT64, T.INT8, T.BOOL, T.FLOAT16),
          given([-2.75, -0.5, 0.0, 0.5, 1.5, 99.875])),
+    Case("cast to float64", lambda g, x: casts(g, x, T.DOUBLE, T.INT32), f(7, std=9), leaves="Cast"),
     Case("cast integer", lambda g, x: casts(g, x, T.FLOAT, T.INT32, T.INT16, T.UINT8, T.BOOL),
          given([-300, -1, 0, 1, 256, 1000])),
     Case("cast bool", lambda g, x: casts(g, x, T.FLOAT, T.INT64, T.UINT8), bools(3, 5)),
@@ -173,7 +174,8 @@ CASES = [
 
     Case("layer norm", lambda g, x: g.LayerNormalization(x, g.w(37), g.w(37)), f(N, L, 37)),
     Case("layer norm two axes", lambda g, x: g.LayerNormalization(x, g.w(3, 5), axis=1, epsilon=0.1), f(2, 3, 5)),
-    Case("layer norm statistics", lambda g, x: g.LayerNormalization(x, g.w(8), g.w(8), outputs=3), f(3, 8)),
+    Case("layer norm statistics", lambda g, x: g.LayerNormalization(x, g.w(8), g.w(8), outputs=3), f(3, 8),
+         leaves="LayerNormalization"),
     Case("layer norm long rows", lambda g, x: g.LayerNormalization(x, g.w(9001)), f(2, 9001)),
     Case("layer norm far from zero", lambda g, x: g.LayerNormalization(x, g.w(64)), f(3, 64, mean=30)),
     Case("layer norm of a constant row", lambda g, x: g.LayerNormalization(x, g.w(4), g.w(4), epsilon=1e-12),
@@ -193,6 +195,13 @@ CASES = [
     Case("lp norm", lambda g, x: [g.LpNormalization(x), g.LpNormalization(x, axis=1, p=1)], f(2, 5, 7)),
     Case("l2 norm spelled out", lambda g, x: g.Div(x, g.Clip(g.ReduceL2(x, [1]), 1e-12)), f(3, 20)),
     Case("mean variance norm", lambda g, x: g.MeanVarianceNormalization(x), f(2, 3, 4, 5)),
+    Case("quantize", lambda g, x: [
+        g.QuantizeLinear(x, 0.25), g.QuantizeLinear(x, [0.5, 0.125, 1.0], np.int8([3, -100, 0])),
+        g.QuantizeLinear(x, g.positive(2, 3, 3), np.ones((2, 3, 3), np.uint8), axis=2, block_size=4)],
+        ints(-400, 400, 2, 3, 10, dtype=np.float32), fp16=False),
+    Case("dequantize", lambda g, x: [
+        g.DequantizeLinear(x, 0.3), g.DequantizeLinear(x, g.positive(3), np.int8([3, -100, 127]), axis=-2),
+        g.DequantizeLinear(x, g.positive(2, 3, 3), axis=2, block_size=4)], ints(-128, 128, 2, 3, 10, dtype=np.int8)),
     Case("local response norm", lambda g, x: g.LRN(x, size=3, alpha=0.5, beta=0.6, bias=2.0), f(2, 5, 3, 4)),
 ]
 # fmt: on

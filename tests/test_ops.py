@@ -7,9 +7,6 @@ from op_cases import CASES
 
 import graphferry as gf
 
-# A fall back to a higher precision would hide a fault in the lower one.
-pytestmark = pytest.mark.filterwarnings("error:.*too coarse")
-
 TOLERANCE = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 5e-3}
 NEAR_ZERO = 1e-3  # An output whose root mean square is smaller is held to an absolute error.
 PRODUCTS = ("conv", "deconv", "matmul", "gemm", "einsum", "attention", "chain", "lstm", "gru", "rnn")
@@ -100,8 +97,7 @@ def test_onnxruntime(case, precision):
 @pytest.mark.parametrize(
     ("case", "precision"), rows("fp32") + rows("tf32", PRODUCT_CASES) + rows("fp16", FLOAT16_SAMPLE)
 )
-def test_interpreter(case, precision):
-    pytest.importorskip("triton")
+def test_interpreter(case, precision, interpreter):
     check(case, "cuda", precision)
 
 

@@ -41,6 +41,14 @@ def test_outputs_keep_their_names_and_order():
     assert ops(optimized(proto, [{"x": normal(5)}])) == {"Relu": 1, "Identity": 3}
 
 
+def test_a_computed_size_of_zero_copies_the_inputs():
+    proto = parse("""g (float[4, 6] x, float[n] other) => (float[?, ?] y, int64[2] size) <int64[1] free = {-1}> {
+        n = Shape(other)  target = Concat<axis = 0>(n, free)  y = Reshape(x, target)  size = Shape(y)
+    }""")
+    feeds = [{"x": normal(4, 6), "other": normal(n)} for n in (0, 3)]
+    assert_true_shapes(optimized(proto, feeds), feeds)
+
+
 def test_declared_shapes_are_not_believed():
     proto = parse("""g (float[n, 3] x) => (float[1, 3] y, int64[2] size) <float[1, 3] stale> {
         stale = Relu(x)  y = Neg(stale)  size = Shape(y)

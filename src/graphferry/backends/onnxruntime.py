@@ -51,7 +51,10 @@ def open_session(model: bytes | str, threads: int | None = None, weights: Mappin
     if values:
         options.add_external_initializers(list(values), list(values.values()))
     try:
-        return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+        # Pad_Fusion folds a Pad of zeros into a MaxPool, which pads with -inf.
+        return runtime.InferenceSession(
+            model, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=["Pad_Fusion"]
+        )
     except Exception as error:  # Its exception classes share no other base.
         raise BackendError(f"ONNX Runtime cannot load the model: {_explain(error)}") from error
 

@@ -176,6 +176,24 @@ def quotient(factors: Sequence[Size], divisors: Sequence[Size]) -> Size:
     return opaque("ratio", total, divisor)
 
 
+def _factors(size: Size) -> set[Size]:
+    """Sizes of which one is 0 exactly when `size` is."""
+    if isinstance(size, int):
+        return {0} if size == 0 else set()
+    if len(size.terms) > 1:
+        return {size}
+    found: set[Size] = set()
+    for atom in map(symbol, next(iter(size.terms))):
+        members = _operands(atom, "broadcast") or _operands(atom, "min")
+        found.update(*(map(_factors, members) if members else [{atom}]))
+    return found
+
+
+def empties(size: Size, shape: Sequence[Size]) -> bool:
+    """Whether a tensor of this shape is empty whenever `size` is 0."""
+    return _factors(size) <= set().union(*map(_factors, shape))
+
+
 def broadcast(a: Size, b: Size) -> Size:
     """The size that two broadcast to. Either may turn out to be 1, so two symbols give a third."""
     if a == b or b == 1:

@@ -209,13 +209,25 @@ def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Result:
     return ir.DataType.INT64, [None if x.shape is None else len(x.shape[start:end])]
 
 
+def _or_copied(size: Any, source: list[Any] | None, axis: int) -> Any:
+    """A Reshape's size, where 0 means 'as the input', even if it is computed."""
+    if size == 0:
+        return None if source is None else source[axis]
+    if is_natural(size - 1):
+        return size
+    if source is None:
+        return dims.unknown()
+    # A size that is 0 only for an empty input is taken at its word, which attention's views rely on. The result is
+    # then empty as well, though not always along the axis that the source would have made so.
+    return size if axis >= len(source) or dims.empties(size, source) else dims.opaque("nonzero", size, source[axis])
+
+
 @RULES("Reshape")
 def _reshape(x: Value, target: Value, *, allowzero: int = 0) -> Result:
     source = shape_of(x)
-    # A computed size is taken at its word, though if it came to 0 it would mean 'as the input'.
     shape = [n if n is not None and is_natural(n) else None for n in _elements(target)]
     if not allowzero:
-        shape = [(None if source is None else source[axis]) if n == 0 else n for axis, n in enumerate(shape)]
+        shape = [None if n is None else _or_copied(n, source, axis) for axis, n in enumerate(shape)]
     if source is not None and shape.count(None) == 1 and 0 not in shape:
         shape[shape.index(None)] = dims.quotient(source, [n for n in shape if n is not None])
     return x.dtype, shape

@@ -1,0 +1,137 @@
+"""Whole graphs through the compiler: random ones, sizes that change within one engine, and real models."""
+
+import contextlib
+import dataclasses
+import re
+import warnings
+import zlib
+
+import numpy as np
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+from onnx_graphs import f32, parse
+from op_cases import CASES
+from op_cases_base import Dim
+from pass_checks import assert_close, session
+from random_graphs import random_graph
+
+import graphferry as gf
+from graphferry.accuracy import TOLERANCES, compare
+
+pytestmark = pytest.mark.usefixtures("cuda")
+
+
+def sample(items, every):
+    """One in `every` by default, the rest under the slow marker."""
+    return [pytest.param(item, marks=[pytest.mark.slow] if n % every else []) for n, item in enumerate(items)]
+
+
+def assert_agrees(engine, model, feeds, tolerance=2e-5):
+    """Where ONNX Runtime refuses the inputs, we may too."""
+    oracle = session(model) if not callable(model) else None
+    for feed in feeds:
+        try:
+            wanted = oracle.run(None, feed) if oracle else model(feed)
+        except Exception:
+            with contextlib.suppress(gf.Error):
+                engine.run(feed)
+            continue
+        for got, want in zip(engine.run(feed).values(), wanted, strict=True):
+            assert_close(got, want, tolerance)
+
+
+@pytest.mark.parametrize("seed", sample(range(600), 15))
+def test_random_graph(seed):
+    model, feeds = random_graph(seed)
+    assert_agrees(gf.compile(model, "cuda"), model, feeds[:: 1 if seed % 2 else -1])
+
+
+@pytest.mark.parametrize("seed", sample(range(600, 750), 15))
+def test_random_graph_in_float16(seed):
+    model, feeds = random_graph(seed)
+    assert_agrees(gf.compile(model, "cuda", "fp16"), model, feeds, TOLERANCES["fp16"])
+
+
+COMPARABLE = [case for case in CASES if not case.reference and not case.leaves]
+DYNAMIC = [case for case in COMPARABLE if len(case.feeds()) > 1]
+
+
+@pytest.mark.parametrize("case", sample(DYNAMIC, 6), ids=repr)
+def test_one_engine_at_awkward_sizes(case):
+    """All sizes 1, all equal, all different, and back."""
+    rng = np.random.default_rng(zlib.crc32(case.name.encode()))
+    runs = [(1, 1, 1, 1), (4, 4, 4, 4), (2, 9, 5, 6), (3, 1, 7, 1), (1, 6, 1, 2), (0, 5, 8, 3), (2, 2, 3, 0)]
+    feeds = []
+    for run in rng.permutation(runs):
+        sizes = dict(zip("nhwl", run.tolist(), strict=True))
+
+        def resized(spec, sizes=sizes):
+            shape = [sizes.get(n.name, n.sizes[0]) if isinstance(n, Dim) else n for n in spec.shape]
+            return dataclasses.replace(spec, shape=shape).array(rng, 0)
+
+        feeds.append({name: resized(spec) for name, spec in case.inputs.items()})
+    assert_agrees(gf.compile(model := case.model(), "cuda"), model, feeds)
+
+
+@pytest.mark.parametrize("case", sample(COMPARABLE, 12), ids=repr)
+def test_each_op_with_no_size_known(case):
+    model = case.model()
+    for x in model.graph.input:
+        for dim in x.type.tensor_type.shape.dim:
+            dim.Clear()
+    assert_agrees(gf.compile(model, "cuda"), model, case.feeds()[::-1])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sizes_that_broadcast_one_way_then_another(order):
+    model = parse("(float[?, ?] a, float[?, ?] b) => (float[?, ?] y) { s = Softmax(a) t = Add(s, b) y = Mul(t, a) }")
+    shapes = [(1, 1, 1, 1), (3, 3, 3, 3), (3, 4, 3, 4), (1, 4, 3, 4), (3, 4, 3, 1), (3, 1, 1, 4), (0, 4, 1, 4)]
+    engine = gf.compile(model, "cuda")
+    assert_agrees(engine, model, [{"a": f32(*s[:2]), "b": f32(*s[2:], seed=1)} for s in shapes[::order]])
+    with pytest.raises(gf.Error, match="don't broadcast"):
+        engine(f32(3, 4), f32(2, 4))
+
+
+@pytest.mark.slow
+def test_conformance_cases():
+    """Each of ONNX's own cases that the CPU gets right."""
+    with warnings.catch_warnings(action="ignore"):
+        cases = [case for case in collect_testcases() if not re.search("bernoulli|dropout|_expanded", case.name)]
+    wrong, count = [], 0
+    for case in cases:
+        inputs, wants = ([np.asarray(x) for x in side if hasattr(x, "dtype")] for side in case.data_sets[0])
+        try:
+            engine = gf.compile(case.model, "cuda")
+        except gf.Error:
+            continue
+        if len(inputs) == len(engine.inputs) and all(segment.backend == "cuda" for segment in engine.placement):
+            count += 1
+            try:
+                gots = engine.run({spec.name: x for spec, x in zip(engine.inputs, inputs, strict=True)}).values()
+                if any(compare(*pair, 2e-3).status == "failed" for pair in zip(gots, wants, strict=True)):
+                    wrong.append(case.name)
+            except Exception as error:
+                wrong.append((case.name, repr(error)[:200]))
+    assert not wrong
+    assert count > 800
+
+
+def assert_recorded(folder, tolerance):
+    engine = gf.compile(folder, "cuda")
+    for path in sorted(folder.glob("inputs*.npz")):
+        wanted = np.load(folder / path.name.replace("inputs", "expected")).values()
+        for got, want in zip(engine.run(dict(np.load(path))).values(), wanted, strict=True):
+            assert (result := compare(got, want, tolerance)).status != "failed", (path, result)
+    return engine
+
+
+@pytest.mark.parametrize("name", ["mtcnn_rnet", "mtcnn_pnet_split", *sample(["", "ppocrv4_det", "ppocrv4_rec"], 3)[1:]])
+def test_paddle_model(name, test_data):
+    engine = assert_recorded(test_data / "models" / "paddle" / name, TOLERANCES["fp32"])
+    assert [segment.backend for segment in engine.placement] == ["cuda"]
+
+
+@pytest.mark.parametrize("kind", ["paddle-legacy", "paddle-pir"])
+def test_paddle_cases(kind, test_data):
+    engines = [assert_recorded(folder, 1e-5) for folder in sorted((test_data / "cases" / kind).iterdir())]
+    assert sum(engine.compiles for engine in engines) >= len(engines) / 2
