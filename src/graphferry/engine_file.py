@@ -69,7 +69,8 @@ def _write_plan(archive: zipfile.ZipFile, folder: str, plan: plans.Plan) -> dict
         "memory": [asdict(slot) for slot in plan.memory],
         "launches": [asdict(launch) for launch in plan.launches],
         "binaries": {
-            key: [binary.threads, binary.shared_bytes, binary.parameters] for key, binary in plan.binaries.items()
+            key: [binary.threads, binary.shared_bytes, binary.parameters, binary.descriptor_bytes]
+            for key, binary in plan.binaries.items()
         },
     }
 

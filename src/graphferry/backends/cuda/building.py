@@ -9,7 +9,7 @@ import numpy as np
 
 from graphferry.backends.cuda import cache
 from graphferry.backends.cuda.compiler import Source, compile_all
-from graphferry.backends.cuda.kernels.base import Config, Kernel
+from graphferry.backends.cuda.kernels.base import Config, Kernel, Now
 from graphferry.backends.cuda.kernels.emitter import Emitter
 from graphferry.backends.cuda.runtime.plan import Launch, Memory, Plan, Target, aligned
 from graphferry.backends.cuda.symbolic.integers import Int
@@ -19,6 +19,7 @@ from graphferry.backends.cuda.tuning import tune
 from graphferry.errors import BackendError
 
 NARROW = 2**31 - 2**22  # below this, indices and a tile's overhang fit in int32
+CACHED_WEIGHTS = 12 << 20  # this much stays in L2 beside the activations
 
 
 class Generator:
@@ -36,6 +37,8 @@ class Generator:
         for wide in (False, True):
             out = Emitter(wide, self.target.dependent_launch)
             blocks = kernel.write(out, config, self.target)
+            if kernel.ahead is not None:
+                out.prefetch(kernel.ahead, self.sizes.now(blocks))
             if wide or self._fits([kernel.extent(), *(buffer.span for buffer in out.pointers), *out.sizes]):
                 break
         pointers = [f"*{'uint8' if b.dtype == bool else b.dtype.name}{'' if b.aligned else '?'}" for b in out.pointers]
@@ -67,15 +70,31 @@ class Generator:
         return Plan(self.trace.form, self.sizes.steps, list(self.sizes.guards), memory, launches, outputs, constants)
 
 
+def _configs(kernel: Kernel, now: Now, target: Target) -> list[Config]:
+    return kernel.configs(now, target)
+
+
+def _look_ahead(kernels: list[Kernel]) -> None:
+    """Weights that would come from DRAM are fetched by the previous kernel that has weights of its own."""
+    heavy = [(kernel, buffer) for kernel in kernels for buffer in kernel.weights()[:1] if buffer.data is not None]
+    sizes = [buffer.data.nbytes for _, buffer in heavy if buffer.data is not None]
+    if sum(sizes) > CACHED_WEIGHTS:
+        for (kernel, _), (_, following), size in zip(heavy, heavy[1:], sizes[1:], strict=False):
+            kernel.ahead = following if 1 << 12 < size <= CACHED_WEIGHTS else None
+
+
 def build(trace: Trace, target: Target, device: Any = None, inputs: Sequence[Any] = ()) -> Plan:
     """With a device, candidates are timed on `inputs`. Without one, the likeliest that fits is taken."""
     generator = Generator(trace, target)
-    configs = [kernel.configs(trace.sizes.now, target) for kernel in trace.kernels]
+    if target.dependent_launch:
+        _look_ahead(trace.kernels)
+    configs = [_configs(kernel, trace.sizes.now, target) for kernel in trace.kernels]
     launches = [generator.launch(kernel, options[0]) for kernel, options in zip(trace.kernels, configs, strict=True)]
     # Layers that came out as the same kernel, on the same sizes, are tuned as one.
     twins: dict[str, list[int]] = {}
     for number, launch in enumerate(launches):
-        sizes = [trace.sizes.values[step] for step in (launch.blocks, *launch.sizes)]
+        own = launch.sizes[: -2 if trace.kernels[number].ahead else None]
+        sizes = [trace.sizes.values[step] for step in (launch.blocks, *own)]
         twins.setdefault(f"{launch.binary} {sizes} {configs[number]}", []).append(number)
     groups = list(twins.values())
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from graphferry.backends.cuda.kernels.base import Kernel
+from graphferry.backends.cuda.kernels.base import Kernel, Store
 from graphferry.backends.cuda.kernels.pointwise import Pointwise
+from graphferry.backends.cuda.kernels.reductions import Rows
 from graphferry.backends.cuda.symbolic import integers
 from graphferry.backends.cuda.symbolic.integers import Int
 from graphferry.backends.cuda.symbolic.tensors import Buffer, Index, probe
 
 MOST_STORES = 24
+MOST_LOADS = 12
 
 
 def fuse(kernels: list[Kernel]) -> list[Kernel]:
@@ -19,7 +21,9 @@ def fuse(kernels: list[Kernel]) -> list[Kernel]:
         # Everything else that it reads is older than its latest source, so it may move up to there.
         reads = kernel.reads()
         home = max((written[buffer] for buffer in reads if buffer in written), default=None)
-        if home is None or not _absorb(fused[home], kernel):
+        if home is not None and _take_over(fused[home], kernel):
+            fused[home] = kernel
+        elif home is None or not _absorb(fused[home], kernel):
             home = len(fused)
             fused.append(kernel)
         for store in kernel.stores:
@@ -59,9 +63,30 @@ def _absorb(home: Kernel, guest: Kernel) -> bool:
     for buffer, offset in (load.args for load in guest.stored_loads(locate(index))):
         if buffer in sources and not (sources[buffer].whole and offset == sources[buffer].place(index)):
             return False
-    home.stores.append(replace(store, place=lambda i: store.place(locate(i)), value=lambda i: store.value(locate(i))))
+    home.stores.append(_moved(store, locate))
     home.nodes = list(dict.fromkeys(home.nodes + guest.nodes))
     return True
+
+
+def _take_over(source: Kernel, rows: Kernel) -> bool:
+    """A kernel of whole rows computes the light pointwise kernel that it reads, and takes its place."""
+    if type(rows) is not Rows or type(source) is not Pointwise or any(store.scatters for store in source.stores):
+        return False
+    index, sources = probe(rows.shape), {store.buffer: store for store in source.stores}
+    reads = [load.args for load in rows.stored_loads(index) if load.args[0] in sources]
+    if len(reads) != 1 or len(source.stored_loads(probe(source.shape))) > MOST_LOADS:
+        return False
+    ((buffer, offset),) = reads
+    invert = _inverse(sources[buffer].place(probe(source.shape)), source.shape)
+    if invert is None or not sources[buffer].whole or buffer.shape != rows.shape or offset != buffer.offset(index):
+        return False
+    rows.stores = [*(_moved(store, lambda i: invert(buffer.offset(i))) for store in source.stores), *rows.stores]
+    rows.nodes = list(dict.fromkeys(source.nodes + rows.nodes))
+    return True
+
+
+def _moved(store: Store, locate: Callable[[Index], Index]) -> Store:
+    return replace(store, place=lambda i: store.place(locate(i)), value=lambda i: store.value(locate(i)))
 
 
 def _inverse(offset: Int, shape: Index) -> Callable[[Int], Index] | None:

@@ -33,6 +33,7 @@ class Lowering:
         self.credits: dict[Tensor, list[str]] = {}  # likewise for each lazy tensor
         self.outputs = 1  # how many outputs the present node has
         self.on_host = False  # whether the present node is shape arithmetic, which must stay lazy
+        self.before_norm = False  # whether only elementwise ops lie between the present node and a layer norm
         self._copies: dict[Tensor, list[Tensor]] = {}
         self._writer: dict[Buffer, tuple[int, Store]] = {}
 

@@ -56,6 +56,7 @@ def trace(part: Part, inputs: Sequence[Any], precision: str) -> Trace:
     arithmetic, leaving = host_work(part.nodes)[0], set(part.outputs)
     for node in part.nodes:
         lower.on_host, lower.outputs = node in arithmetic, len(node.outputs)
+        lower.before_norm = node.op_type in ("MatMul", "Gemm") and _leads_to_norm(node)
         operands = [value and tensor(value) for value in node.inputs]
         behind = (name for operand in operands if operand for name in lower.credits.get(operand, ()))
         lower.pending = [*dict.fromkeys(behind), node.name or ""]
@@ -74,6 +75,14 @@ def trace(part: Part, inputs: Sequence[Any], precision: str) -> Trace:
         outputs.append(Buffer("output", result.dtype, result.shape, row_major(result.shape), position))
         lower.copy(result, outputs[-1])
     return Trace(form, lower.sizes, fuse(lower.kernels), outputs)
+
+
+def _leads_to_norm(node: ir.Node, steps: int = 4) -> bool:
+    users = node.successors()
+    if any(user.op_type == "LayerNormalization" for user in users):
+        return True
+    passing = len(users) == 1 and users[0].op_type in ("Add", "Mul", "Cast", "Reshape")
+    return passing and steps > 0 and _leads_to_norm(users[0], steps - 1)
 
 
 def _input(sizes: Sizes, position: int, value: ir.Value, array: Any, named: dict[str, Int]) -> Tensor:

@@ -36,7 +36,13 @@ def compile_one(job: list[Any]) -> list[Any] | str:
     # Triton appends hidden parameters, whose number differs between its releases.
     parameters = len(set(re.findall(r"kernel_param_\d+", kernel.asm["ptx"])))
     code = base64.b64encode(kernel.asm["cubin"]).decode()
-    return [code, 32 * kernel.metadata.num_warps, kernel.metadata.shared, parameters]
+    return [
+        code,
+        32 * kernel.metadata.num_warps,
+        kernel.metadata.shared,
+        parameters,
+        kernel.metadata.global_scratch_size,
+    ]
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """softmax(scale * q @ k.T + bias) @ v in one kernel, with a running maximum and sum over tiles of keys."""
 
+import math
+
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target, power_of_two
 from graphferry.backends.cuda.kernels.emitter import Emitter
 from graphferry.backends.cuda.kernels.functions import storage_type
@@ -31,11 +33,11 @@ class Attention(Kernel):
             return [Config((min(queries, 64), min(keys, 32)))]
         head = power_of_two(max(now(self.q.shape[-1]), now(self.v.shape[-1]), 16))
         busy = now(integers.product(self.shape[:-1])) > 64 * target.processors
-        tiles = [(64, 64, 4), (128, 64, 8), (64, 128, 4), (128, 128, 8), (64, 32, 4)]
+        tiles = [(64, 64, 4), (128, 64, 8), (64, 128, 4), (128, 128, 8), (64, 32, 4), (128, 32, 4), (64, 256, 4)]
         if not busy:
-            tiles = [(16, 128, 4), (32, 128, 4), (64, 128, 4), (64, 64, 4), (16, 256, 4), (64, 256, 4), (16, 64, 1)]
+            tiles = [(64, 256, 4), (64, 64, 4), (32, 256, 2), (16, 256, 4), (16, 128, 1), (64, 256, 8), (16, 64, 1)]
         widest = max(16, (1 << 15) // (head * self.q.dtype.itemsize**2 // 2))
-        found = [Config((min(m, queries), min(n, keys, widest)), warps, 2) for m, n, warps in tiles]
+        found = [Config((min(m, queries), min(n, keys, widest)), warps, 3) for m, n, warps in tiles]
         return list(dict.fromkeys([*found, Config((16, 16))]))
 
     def write(self, out: Emitter, config: Config, target: Target) -> Int:
@@ -59,14 +61,18 @@ class Attention(Kernel):
             k = out.tile(self.k.at((*head, column, down)), dtype, (deep, width), (column, keys), (down, depth))
             v = out.tile(self.v.at((*head, row, e)), dtype, (width, wide), (row, keys))
             out.line(f"products = {dot(q, k, 'None', dtype, self.precision)}")
-            scores = out.named("products", FLOAT32, "m", "sa") * self.scale
-            if self.bias is not None:
-                scores += self.bias.at((*head, m, column))
+            scores, factor = out.named("products", FLOAT32, "m", "sa"), math.log2(math.e)
+            if self.bias is None and self.scale > 0:  # The scale then rides on the exponential's own multiply.
+                factor *= self.scale
+                exponent = f"{{0}} * {factor} - level * {factor}"
+            else:  # A mask may be so large that only its difference from the maximum can be scaled.
+                scores = scores * self.scale + (0 if self.bias is None else self.bias.at((*head, m, column)))
+                exponent = f"({{0}} - level) * {factor}"
             tile_scores = out.value(scalars.masked(scores, [scalars.below(column, keys)], float("-inf")))
             out.line(f"higher = tl.maximum(peak, tl.max({tile_scores}, 1, keep_dims=True))")
             out.line('level = tl.where(higher == float("-inf"), 0.0, higher)')
-            out.line(f"weights = tl.exp({tile_scores} - level)")
-            out.line("decay = tl.exp(peak - level)")
+            out.line(f"weights = tl.exp2({exponent.format(tile_scores)})")
+            out.line(f"decay = tl.exp2({exponent.format('peak')})")
             out.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)")
             out.line("peak = higher")
             weights = f"weights.to({storage_type(dtype)})"

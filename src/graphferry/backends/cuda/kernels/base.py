@@ -20,9 +20,10 @@ class Config:
     stages: int = 1
     split: int = 1  # blocks that share one reduction
     unroll: int = 1
+    resident: int = 0  # if set, operands come by the tensor memory accelerator, to at most this many looping blocks
 
     def __str__(self) -> str:
-        extras = {"w": self.warps, "s": self.stages, "k": self.split, "u": self.unroll}
+        extras = {"w": self.warps, "s": self.stages, "k": self.split, "u": self.unroll, "t": self.resident}
         return " ".join(["x".join(map(str, self.tile)), *(f"{key}{n}" for key, n in extras.items() if n > 1)])
 
 
@@ -46,9 +47,14 @@ class Kernel:
         self.shape = shape
         self.stores: list[Store] = []
         self.nodes: list[str] = []
+        self.ahead: Buffer | None = None  # a later kernel's weights, for this one to prefetch
 
     def operands(self) -> list[Scalar]:
         """What the template reads, besides its stores' values."""
+        return []
+
+    def weights(self) -> list[Buffer]:
+        """The constants that the template reads in full."""
         return []
 
     def configs(self, now: Now, target: Target) -> list[Config]:

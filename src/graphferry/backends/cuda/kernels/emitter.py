@@ -41,7 +41,7 @@ class Emitter:
     def __init__(self, wide: bool, dependent_launch: bool) -> None:
         self.index_type = "tl.int64" if wide else "tl.int32"
         self.sections: list[list[str]] = [[], ["gdc_wait()", "gdc_launch_dependents()"] if dependent_launch else []]
-        self.earliest = EARLY  # raised by templates whose tiles are too large to hold early
+        self._bulky: tuple[int, frozenset[str]] = (EARLY, frozenset())
         self.pointers: dict[Buffer, Code] = {}
         self.sizes: dict[Int, Code] = {}
         self.forwarded: dict[Buffer, Scalar] = {}  # what this kernel itself stores to a buffer
@@ -52,14 +52,17 @@ class Emitter:
         self._valid: dict[str, Code] = {}
         self._lines: dict[str, Code] = {}
         self._values: dict[Any, Code] = {}
-        self._loops: dict[int, str] = {}
+        self._headers: dict[int, str] = {}  # the sections that start a loop
+        self._depths: dict[int, int] = {0: 1}  # the sections at which the indentation changes
 
     def source(self) -> str:
         arguments = ", ".join(code.text for code in [*self.pointers.values(), *self.sizes.values()])
         lines = [f"def kernel({arguments}):"]
+        depth = 0
         for number, section in enumerate(self.sections):
-            lines += [self._loops[number]] if number in self._loops else []
-            lines += [("        " if number in self._loops else "    ") + line for line in section]
+            lines += ["    " * depth + self._headers[number]] if number in self._headers else []
+            depth = self._depths.get(number, depth)
+            lines += ["    " * depth + line for line in section]
         return "\n".join(lines) + "\n"
 
     def line(self, text: str) -> None:
@@ -69,11 +72,16 @@ class Emitter:
     def let(self, pattern: str, *operands: Code, earliest: int = EARLY) -> Code:
         text = pattern.format(*operands)
         if text not in self._lines:
-            section = max(earliest, self.earliest, *(operand.section for operand in operands))
             variables = frozenset().union(*(operand.variables for operand in operands))
+            held_back = self._bulky[0] if self._bulky[1] <= variables else EARLY
+            section = max(earliest, held_back, *(operand.section for operand in operands))
             self._lines[text] = Code(f"v{len(self._lines)}", section, variables)
             self.sections[section].append(f"{self._lines[text]} = {text}")
         return self._lines[text]
+
+    def hold_back(self, *variables: str) -> None:
+        """From here on, what spans all these variables stays in place: held any earlier, it would fill the registers."""
+        self._bulky = (len(self.sections) - 1, frozenset(variables))
 
     def named(self, name: str, dtype: np.dtype[Any], *variables: str) -> Scalar:
         """A value that the template has just computed, for use in expressions."""
@@ -97,15 +105,26 @@ class Emitter:
         return integers.variable(name, extent)
 
     @contextmanager
-    def loop(self, name: str, count: Int) -> Iterator[Int]:
+    def loop(self, name: str, count: Int, shared: bool = False) -> Iterator[Int]:
+        """Counts from 0. If `shared`, the blocks take the steps in turn."""
         if count == 1:
             yield 0
             return
-        self._loops[len(self.sections)] = f"    for {name}_ in range({self.integer(count)}):"
+        end, depth = self.integer(count), self._depths[max(self._depths)]
+        steps = f"tl.range(tl.program_id(0), {end}, tl.num_programs(0), flatten=True)" if shared else f"range({end})"
+        self._headers[len(self.sections)], self._depths[len(self.sections)] = f"for {name}_ in {steps}:", depth + 1
         self.sections.append([f"{name} = tl.cast({name}_, {self.index_type})"])
         self.named(name, INT32)
         yield integers.variable(name, count)
+        self._depths[len(self.sections)] = depth
         self.sections.append([])
+
+    def prefetch(self, weights: Buffer, blocks: int) -> None:
+        """Starts a later kernel's weights on their way to L2. Sizes are arguments, so like layers stay one kernel."""
+        total = weights.size * weights.dtype.itemsize // 16 * 16
+        share = integers.ceil_div(total, blocks * 1024) * 1024
+        sizes = [self.sizes.setdefault(size, Code(f"n{len(self.sizes)}")) for size in (total, share)]
+        self.sections[EARLY].insert(0, f"prefetch({self.pointer(weights)}, {sizes[0]}, {sizes[1]})")
 
     def pointer(self, buffer: Buffer) -> Code:
         return self.pointers.setdefault(buffer, Code(f"p{len(self.pointers)}"))

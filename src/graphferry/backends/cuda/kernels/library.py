@@ -59,5 +59,15 @@ def round_tf32(x):
 
 
 @triton.jit
-def prefetch(pointers):
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+def prefetch(pointer, total, share):
+    """The first thread of each block asks for that block's share of `total` bytes."""
+    start = tl.program_id(0).to(tl.int64) * share
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r",
+        [pointer.to(tl.int64) + start, tl.minimum(total - start, share).to(tl.int32)],
+        tl.int32,
+        False,
+        1,
+    )

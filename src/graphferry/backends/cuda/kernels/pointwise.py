@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target, in_order, power_of_two, spread
-from graphferry.backends.cuda.kernels.emitter import READY, Emitter
+from graphferry.backends.cuda.kernels.emitter import Emitter
 from graphferry.backends.cuda.symbolic import integers
 from graphferry.backends.cuda.symbolic.integers import Int
 from graphferry.backends.cuda.symbolic.tensors import Index, probe, replaced
@@ -48,7 +48,7 @@ class Pointwise(Kernel):
         blocks = integers.ceil_div(size, tile)
         (block,) = out.block(blocks)
         if tile * len(self.stored_loads(probe(self.shape))) > 128 * 256:
-            out.earliest = READY
+            out.hold_back("x")
         index = in_order(spread(out.lanes("x", tile, "", block, size), shape, self.order))
         if config.unroll == 1:
             self.finish(out, index)

@@ -17,7 +17,7 @@ from graphferry.backends.cuda.kernels.functions import REDUCTIONS, identity, reg
 from graphferry.backends.cuda.symbolic import integers, scalars
 from graphferry.backends.cuda.symbolic.integers import Int
 from graphferry.backends.cuda.symbolic.scalars import Scalar
-from graphferry.backends.cuda.symbolic.tensors import Index, Tensor
+from graphferry.backends.cuda.symbolic.tensors import Buffer, Index, Tensor
 
 LONGEST_ROW = 16384
 
@@ -73,6 +73,10 @@ class Reduce(_Tiled):
 
     def operands(self) -> list[Scalar]:
         return [self.source.expression]
+
+    def weights(self) -> list[Buffer]:
+        buffers = (load.args[0] for load in scalars.loads(self.source.expression))
+        return [buffer for buffer in buffers if buffer.data is not None and buffer.size == self.extent()]
 
     def configs(self, now: Now, target: Target) -> list[Config]:
         rows, length = now(self.rows), now(self.length)

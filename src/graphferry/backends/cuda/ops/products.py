@@ -1,6 +1,8 @@
 """Matrix products and attention."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +13,13 @@ from graphferry.backends.cuda.ops.reductions import softmax
 from graphferry.backends.cuda.ops.registry import op
 from graphferry.backends.cuda.symbolic import scalars
 from graphferry.backends.cuda.symbolic.integers import Int, product, ravel, unravel
-from graphferry.backends.cuda.symbolic.scalars import Scalar, call, where
+from graphferry.backends.cuda.symbolic.scalars import FLOAT32, Scalar, call, where
 from graphferry.backends.cuda.symbolic.tensors import Index, Tensor
 from graphferry.graph import DOMAIN
 
 WEIGHT_ROW = 16  # rows of weights are padded to a multiple of this, so that they stay aligned
+MOST_TILES = 200
+PART_DEPTH = 384
 
 
 def multiply(
@@ -26,6 +30,7 @@ def multiply(
     order: Sequence[int],
     place: Callable[[Index], Sequence[Int]],
     run: "Int | None" = None,
+    dtype: np.dtype[Any] | None = None,
 ) -> Tensor:
     """left [batch, M, K] times right [batch, N, K] as a tensor of `shape`; `place` maps (batch, m, n) into it."""
     depth = left.shape[2]
@@ -33,9 +38,12 @@ def multiply(
         return Tensor.filled(shape, scalars.const(0, left.dtype))
     if right.data is not None:
         spare = -right.data.shape[2] % WEIGHT_ROW
-        right = Tensor.constant(np.pad(right.data, [(0, 0), (0, 0), (0, spare)]) if spare else right.data)
+        data = np.pad(right.data, [(0, 0), (0, 0), (0, spare)]) if spare else right.data
+        if lower.precision == "tf32" and data.dtype == FLOAT32:
+            data = np.where(np.isnan(data), data, ((data.view(np.int32) + 0x1000) & -0x2000).view(np.float32))
+        right = Tensor.constant(data)
     kernel = Matmul(left, right, shape, place, lower.precision, depth if run is None else run)
-    return lower.result(kernel, left.dtype, order)
+    return lower.result(kernel, dtype or left.dtype, order)
 
 
 def dotted(lower: Lowering, left: Tensor, right: Tensor) -> Tensor:
@@ -44,6 +52,28 @@ def dotted(lower: Lowering, left: Tensor, right: Tensor) -> Tensor:
     a, b = lower.widened(left), lower.widened(right)
     terms = Tensor((batch, rows, columns, depth), a.dtype, lambda i: a.at((*i[:2], i[3])) * b.at((i[0], *i[2:])))
     return lower.cast(lower.reduce("add", terms, [3]), left.dtype).reshape((batch, rows, columns))
+
+
+def _parts(rows: Int, depth: Int, columns: Int) -> int:
+    """How many ways to split a deep product whose tiles alone would leave much of the GPU idle."""
+    if not (isinstance(rows, int) and isinstance(depth, int) and isinstance(columns, int)):
+        return 1
+    tiles = -(-rows // 64) * -(-columns // 64)
+    return next(
+        (n for n in (8, 6, 4, 3, 2) if tiles * n <= MOST_TILES and depth % (128 * n) == 0 and depth >= PART_DEPTH * n),
+        1,
+    )
+
+
+def _in_parts(lower: Lowering, left: Tensor, right: Tensor, parts: int) -> Tensor:
+    """Leaves the partial products for the next kernel to add up, which is quicker than blocks meeting to do it."""
+    a, b = (x.reshape((x.shape[1], parts, x.shape[2] // parts)).permute([1, 0, 2]) for x in (left, right))
+    sums = multiply(lower, a, b, (parts, a.shape[1], b.shape[1]), range(3), lambda index: index, dtype=FLOAT32)
+    return Tensor(
+        sums.shape[1:],
+        left.dtype,
+        lambda i: reduce(Scalar.__add__, (sums.at((n, *i)) for n in range(parts))).to(left.dtype),
+    )
 
 
 def _swapped(x: Tensor) -> Tensor:
@@ -78,6 +108,8 @@ def matmul(lower: Lowering, a: Tensor, b: Tensor) -> Tensor:
         )
     if single or a.dtype.kind != "f":
         result = dotted(lower, left, right)
+    elif lower.before_norm and shared and (parts := _parts(*left.shape[1:], columns)) > 1:
+        result = _in_parts(lower, left, right, parts)
     else:
         flat = (*left.shape[:2], columns)
         result = multiply(lower, left, right, shape, range(len(shape)), lambda i: unravel(ravel(i, flat), shape))

@@ -63,11 +63,16 @@ class Workspace:
             else ends.get((slot.kind, slot.where), arena + offsets.get(n, 0))
             for n, slot in enumerate(plan.memory)
         ]
-        return lambda x: Call(
-            plan.binaries[x.binary],
-            sizes[x.blocks],
-            [*(addresses[n] for n in x.pointers), *(sizes[n] for n in x.sizes)],
-        )
+        # Kernels write their tensor maps before they wait for the one before, so they can't share the room.
+        lengths = {id(x): aligned(plan.binaries[x.binary].descriptor_bytes * sizes[x.blocks]) for x in launches}
+        first = self.reserve("descriptors", sum(lengths.values())).pointer
+        maps = dict(zip(lengths, itertools.accumulate(lengths.values(), initial=first), strict=False))
+
+        def call(x: Launch) -> Call:
+            arguments = [*(addresses[n] for n in x.pointers), *(sizes[n] for n in x.sizes)]
+            return Call(plan.binaries[x.binary], sizes[x.blocks], arguments + [maps[id(x)]] * bool(lengths[id(x)]))
+
+        return call
 
     def stage(self, inputs: Sequence[Any], outputs: Sequence[Layout], stream: int) -> tuple[list[int], list[int]]:
         """Uploads the host arrays among the inputs through pinned memory, and makes room for the outputs beside them.

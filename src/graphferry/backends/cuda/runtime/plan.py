@@ -93,6 +93,7 @@ class Binary:
     threads: int = 0
     shared_bytes: int = 0
     parameters: int = 0
+    descriptor_bytes: int = 0  # per block, for Triton to build tensor maps in; its first hidden parameter
 
 
 class Call(NamedTuple):

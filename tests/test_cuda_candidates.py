@@ -1,0 +1,73 @@
+"""The tuner may pick any of a kernel's candidates, so each of them has to be right."""
+
+import numpy as np
+import pytest
+from op_cases_base import Case, f
+from test_ops import check
+
+from graphferry.backends.cuda.runtime.plan import Target
+
+pytest.importorskip("triton")
+H100 = Target("H100", 90, 132, 232448)
+SMALL_HOPPER = Target("few processors, so that blocks loop over tiles", 90, 1, 232448)
+
+
+def linear(g, x, inputs, outputs):
+    return g.Add(g.MatMul(x, g.w(inputs, outputs)), g.w(outputs))
+
+
+def residual_norm(g, x, skip):
+    total = g.Add(linear(g, x, 768, 40), skip)
+    return [g.LayerNormalization(total, g.w(40), g.w(40)), g.Neg(total)]
+
+
+def attention(g, q, k, v):
+    return g.MatMul(g.Softmax(g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), np.float32(0.2))), v)
+
+
+LAYERS = [
+    Case("linear", lambda g, x: g.Relu(linear(g, x, 520, 72)), f(1, 70, 520)),
+    Case("tall linear", lambda g, x: linear(g, x, 136, 136), f(330, 136)),
+    Case("linear into a norm", residual_norm, f(1, 66, 768), f(1, 66, 40)),
+    Case("batched", lambda g, a, b: g.MatMul(a, g.Transpose(b, perm=[0, 2, 1])), f(2, 70, 384), f(2, 20, 384)),
+    Case("conv", lambda g, x: g.Conv(x, g.w(24, 48, 3, 3), g.w(24), pads=[1] * 4), f(1, 48, 9, 7)),
+    Case("depthwise", lambda g, x: g.Conv(x, g.w(8, 1, 5, 5), g.w(8), pads=[2] * 4, group=8), f(1, 8, 5, 28)),
+    Case("pool", lambda g, x: g.GlobalAveragePool(x), f(1, 3, 150, 131, mean=1)),
+    Case("attention", attention, f(1, 1, 70, 24), f(1, 1, 150, 24), f(1, 1, 150, 24)),
+]
+
+
+def check_candidates(case, precision, target, monkeypatch):
+    from graphferry.backends.cuda import building
+
+    tried, most = 0, 1
+
+    def one_each(kernel, now, _):
+        nonlocal most
+        configs = kernel.configs(now, target)
+        most = max(most, len(configs))
+        return [configs[tried % len(configs)]]
+
+    monkeypatch.setattr(building, "_configs", one_each)
+    while tried < most:
+        check(case, "cuda", precision)
+        tried += 1
+    assert most > 1
+
+
+@pytest.mark.parametrize("case", LAYERS, ids=lambda case: case.name)
+def test_interpreter(case, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    check_candidates(case, "fp16", SMALL_HOPPER if "tall" in case.name else H100, monkeypatch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+@pytest.mark.parametrize("case", LAYERS, ids=lambda case: case.name)
+def test_gpu(case, precision, monkeypatch):
+    from graphferry.backends.cuda.runtime.driver import open_gpu
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    real = open_gpu(0).target
+    few = Target(real.name, real.architecture, 1, real.shared_bytes)
+    check_candidates(case, precision, few if "tall" in case.name else real, monkeypatch)
