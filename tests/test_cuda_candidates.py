@@ -7,7 +7,6 @@ from test_ops import check
 
 from graphferry.backends.cuda.runtime.plan import Target
 
-pytest.importorskip("triton")
 H100 = Target("H100", 90, 132, 232448)
 SMALL_HOPPER = Target("few processors, so that blocks loop over tiles", 90, 1, 232448)
 
@@ -56,8 +55,7 @@ def check_candidates(case, precision, target, monkeypatch):
 
 
 @pytest.mark.parametrize("case", LAYERS, ids=lambda case: case.name)
-def test_interpreter(case, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_interpreter(case, interpreter, monkeypatch):
     check_candidates(case, "fp16", SMALL_HOPPER if "tall" in case.name else H100, monkeypatch)
 
 
@@ -67,7 +65,6 @@ def test_interpreter(case, monkeypatch):
 def test_gpu(case, precision, monkeypatch):
     from graphferry.backends.cuda.runtime.driver import open_gpu
 
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     real = open_gpu(0).target
     few = Target(real.name, real.architecture, 1, real.shared_bytes)
     check_candidates(case, precision, few if "tall" in case.name else real, monkeypatch)

@@ -1,5 +1,6 @@
 """Symbolic integers against plain ints: whatever is simplified, or proved from ranges, must hold for any values."""
 
+import itertools
 import math
 import operator
 import random
@@ -106,7 +107,7 @@ def test_reshaped_and_permuted_indices():
             assert list(world.values(flat)) == list(flats), seed
             rng.shuffle(factors)
             cuts = [0, *sorted(rng.choices(range(5), k=2)), 4]
-            shape = [integers.product(factors[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+            shape = [integers.product(factors[a:b]) for a, b in itertools.pairwise(cuts)]
             want = [flats // world.values(integers.product(shape[a + 1 :])) % world.values(shape[a]) for a in range(3)]
             axes = list(zip(integers.unravel(flat, shape), want, shape, strict=True))
             assert all(list(world.values(i)) == list(positions) for i, positions, _ in axes), seed

@@ -50,7 +50,7 @@ class Emitter:
         self.counters: Int = 0
         self._names: dict[str, Code] = {}
         self._valid: dict[str, Code] = {}
-        self._lines: dict[str, Code] = {}
+        self._lines: dict[tuple[str, frozenset[str]], Code] = {}
         self._values: dict[Any, Code] = {}
         self._headers: dict[int, str] = {}  # the sections that start a loop
         self._depths: dict[int, int] = {0: 1}  # the sections at which the indentation changes
@@ -70,14 +70,14 @@ class Emitter:
         self.sections[-1].append(text)
 
     def let(self, pattern: str, *operands: Code, earliest: int = EARLY) -> Code:
-        text = pattern.format(*operands)
-        if text not in self._lines:
-            variables = frozenset().union(*(operand.variables for operand in operands))
+        # Lanes of different names may be one range, so equal texts can still need different masks.
+        key = text, variables = pattern.format(*operands), frozenset().union(*(x.variables for x in operands))
+        if key not in self._lines:
             held_back = self._bulky[0] if self._bulky[1] <= variables else EARLY
             section = max(earliest, held_back, *(operand.section for operand in operands))
-            self._lines[text] = Code(f"v{len(self._lines)}", section, variables)
-            self.sections[section].append(f"{self._lines[text]} = {text}")
-        return self._lines[text]
+            self._lines[key] = Code(f"v{len(self._lines)}", section, variables)
+            self.sections[section].append(f"{self._lines[key]} = {text}")
+        return self._lines[key]
 
     def hold_back(self, *variables: str) -> None:
         """From here on, what spans all these variables stays in place: held any earlier, it would fill the registers."""
