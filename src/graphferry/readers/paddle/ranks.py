@@ -32,7 +32,7 @@ def settle(g: Context, x: Value, declared: Declared) -> Value:
     _commit_squeezes(x)
     if x.shape is None and declared.dims in ((), (1,)):
         return g.reshape(x, declared.dims)
-    return with_rank(g, x, None if declared.dims is None else len(declared.dims))
+    return g.with_rank(x, None if declared.dims is None else len(declared.dims))
 
 
 def _commit_squeezes(x: Value) -> None:

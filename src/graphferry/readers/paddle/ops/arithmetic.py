@@ -1,6 +1,5 @@
 """Functions of several tensors, element by element, and products."""
 
-import math
 import re
 from collections.abc import Callable
 from functools import reduce
@@ -125,15 +124,7 @@ def floor_divide(g: Context, x: Value, y: Value) -> Value:
 def atan2(g: Context, y: Value, x: Value) -> Value:
     if not is_float(x):
         y, x = g.cast(y, T.DOUBLE), g.cast(x, T.DOUBLE)
-    zero = g.like(x, 0)
-
-    def negative(v: Value) -> Value:
-        return g.Or(g.Less(v, zero), g.Less(g.Reciprocal(v), zero))  # -0 counts.
-
-    a, b = g.Abs(y), g.Abs(x)
-    angle = g.Atan(g.Where(g.Equal(a, b), g.Sign(a), g.Div(a, b)))  # Neither 0/0 nor inf/inf.
-    angle = g.Where(negative(x), g.Sub(g.like(x, math.pi), angle), angle)
-    return g.Where(negative(y), g.Neg(angle), angle)
+    return g.atan2(y, x)
 
 
 @op(

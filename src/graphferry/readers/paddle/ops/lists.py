@@ -5,11 +5,10 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import Value
 
+from graphferry.graph.control import ITEM_RANK
 from graphferry.readers.paddle.context import Context, Size, Sizes, number
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.program import T
-from graphferry.readers.paddle.ranks import with_rank
-from graphferry.readers.paddle.subgraphs import ITEM_RANK
 
 TensorList = list[Value] | Value
 
@@ -40,7 +39,7 @@ def read(g: Context, items: TensorList, index: Size) -> Value:
     if isinstance(items, list) and number(index) is not None:
         return items[int(number(index))]
     sequence = as_value(g, items, g.declared().dtype)
-    return with_rank(g, g.SequenceAt(sequence, g.scalar(index, T.INT64)), sequence.meta.get(ITEM_RANK))
+    return g.with_rank(g.SequenceAt(sequence, g.scalar(index, T.INT64)), sequence.meta.get(ITEM_RANK))
 
 
 @op("array_write_ write_to_array", "Out X I")
@@ -106,7 +105,7 @@ def join(g: Context, items: TensorList, *, axis: int = 0, use_stack: bool = Fals
     else:
         rank = items.meta.get(ITEM_RANK)
         joined = g.ConcatFromSequence(items, axis=axis, new_axis=int(use_stack))
-        joined = with_rank(g, joined, None if rank is None else rank + use_stack)
+        joined = g.with_rank(joined, None if rank is None else rank + use_stack)
     if not g.uses(1):
         return joined, None
 

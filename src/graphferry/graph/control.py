@@ -6,20 +6,21 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 from onnx_ir import Value
 
-from graphferry.readers.paddle.program import T
 from graphferry.registry import Decline
 
 if TYPE_CHECKING:
-    from graphferry.readers.paddle.context import Context
+    from graphferry.graph.shorthand import Shorthand
 
-Branch = Callable[["Context"], list[Value]]
-# Takes the step's number and the state. Returns whether to go on (None for always) and the next state.
-Body = Callable[["Context", Value, list[Value]], tuple[Value | None, list[Value]]]
+T = ir.DataType
+Branch = Callable[[Any], list[Value]]
+# Takes the step's number and the state. Returns whether to go on (None for always) and the next state,
+# followed by any values that are to be stacked over the steps.
+Body = Callable[[Any, Value, list[Value]], tuple[Value | None, list[Value]]]
 
-ITEM_RANK = "paddle.item_rank"  # The rank of a sequence's items, which ONNX's inference forgets.
+ITEM_RANK = "graphferry.item_rank"  # The rank of a sequence's items, which ONNX's inference forgets.
 
 
-def branch(g: "Context", condition: Value, yes: Branch, no: Branch) -> list[Value]:
+def branch(g: "Shorthand", condition: Value, yes: Branch, no: Branch) -> list[Value]:
     sides = g.nested(), g.nested()
     pairs = [list(pair) for pair in zip(yes(sides[0]), no(sides[1]), strict=True)]
     for pair in pairs:
@@ -35,19 +36,20 @@ def branch(g: "Context", condition: Value, yes: Branch, no: Branch) -> list[Valu
 
 
 def loop(
-    g: "Context", starts: list[Value], body: Body, count: Any = None, condition: Value | None = None
+    g: "Shorthand", starts: list[Value], body: Body, count: Any = None, condition: Value | None = None
 ) -> list[Value]:
     """The body is built for the shapes that the state starts with, and again with fewer known while they change."""
-    shapes, refusals = [_common(x.shape, x.shape) for x in starts], len(g.scope.refusals)
+    shapes, refusals = [_common(x.shape, x.shape) for x in starts], len(g.refusals)
     ranks = [x.meta.get(ITEM_RANK) for x in starts]
     for _ in range(8 * len(starts) + 1):
-        del g.scope.refusals[refusals:]
+        del g.refusals[refusals:]
         h = g.nested()
         step, going = h.argument(ir.TensorType(T.INT64), []), h.argument(ir.TensorType(T.BOOL), [])
         state = [h.argument(x.type, shape) for x, shape in zip(starts, shapes, strict=True)]
         for x, rank in zip(state, ranks, strict=True):
             x.meta[ITEM_RANK] = rank
-        again, after = body(h, step, state)
+        again, results = body(h, step, state)
+        after = results[: len(starts)]
         if any(a.dtype != b.dtype for a, b in zip(starts, after, strict=True)):
             starts = [a if a.dtype == b.dtype else _retyped(g, a, b) for a, b in zip(starts, after, strict=True)]
             shapes = [_common(x.shape, x.shape) for x in starts]
@@ -58,10 +60,12 @@ def loop(
         ranks = [x.meta.get(ITEM_RANK) for x in after]
     else:
         raise Decline("the types of its variables keep changing")
-    h.graph.outputs.extend(h.Identity(x) for x in (going if again is None else again, *after))
+    h.graph.outputs.extend(h.Identity(x) for x in (going if again is None else again, *results))
     limit = None if count is None else g.scalar(count, T.INT64)
-    finals = g.Loop(limit, True if condition is None else condition, *starts, body=h.graph, outputs=len(starts))
-    return _results(finals, [list(pair) for pair in zip(starts, after, strict=True)])
+    finals = g.Loop(limit, True if condition is None else condition, *starts, body=h.graph, outputs=len(results))
+    return _results(
+        finals, [list(pair) for pair in zip(starts, after, strict=True)] + [[]] * (len(results) - len(after))
+    )
 
 
 def _common(a: Any, b: Any) -> list[int | None] | None:
@@ -79,11 +83,11 @@ def _results(outputs: Any, sources: list[list[Value]]) -> list[Value]:
 
 
 def _is_placeholder(x: Value) -> bool:
-    """Paddle gives a variable that one path leaves unset some constant, or an empty list, of any type."""
+    """Frameworks give a variable that one path leaves unset some constant, or an empty list, of any type."""
     return x.const_value is not None or (isinstance(x.type, ir.SequenceType) and x.meta.get(ITEM_RANK) is None)
 
 
-def _retyped(g: "Context", x: Value, like: Value) -> Value:
+def _retyped(g: "Shorthand", x: Value, like: Value) -> Value:
     if not _is_placeholder(x) or like.dtype is None:
         raise Decline("a variable's type depends on the path taken")
     return g.SequenceEmpty(dtype=int(like.dtype)) if isinstance(like.type, ir.SequenceType) else g.cast(x, like.dtype)
