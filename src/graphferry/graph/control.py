@@ -63,9 +63,7 @@ def loop(
     h.graph.outputs.extend(h.Identity(x) for x in (going if again is None else again, *results))
     limit = None if count is None else g.scalar(count, T.INT64)
     finals = g.Loop(limit, True if condition is None else condition, *starts, body=h.graph, outputs=len(results))
-    return _results(
-        finals, [list(pair) for pair in zip(starts, after, strict=True)] + [[]] * (len(results) - len(after))
-    )
+    return _results(finals, [[*starts[i : i + 1], x] for i, x in enumerate(results)])
 
 
 def _common(a: Any, b: Any) -> list[int | None] | None:

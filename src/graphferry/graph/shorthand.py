@@ -253,3 +253,10 @@ class Shorthand(Builder):
         angle = self.Atan(self.Where(self.Equal(a, b), self.Sign(a), self.Div(a, b)))  # Neither 0/0 nor inf/inf.
         angle = self.Where(negative(x), self.Sub(self.like(x, math.pi), angle), angle)
         return self.Where(negative(y), self.Neg(angle), angle)
+
+    def with_rank(self, x: Value, count: int | None) -> Value:
+        """`x`, with its rank known. Running it fails if the rank is another."""
+        if x.shape is not None or count is None:
+            return x
+        shape = self.Reshape(self.Shape(x), [count], allowzero=1)
+        return self.Reshape(x, shape, allowzero=1)

@@ -38,7 +38,7 @@ __all__ = [
     "number",
     "rank",
     "static_size",
-]  # fmt: skip
+]
 
 
 class Context(Shorthand):

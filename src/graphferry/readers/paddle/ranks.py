@@ -19,14 +19,6 @@ def squeeze_if_one(g: Context, x: Value, axes: list[int]) -> Value:
     return y
 
 
-def with_rank(g: Context, x: Value, count: int | None) -> Value:
-    """`x`, with its rank known. Running it fails if the rank is another."""
-    if x.shape is not None or count is None:
-        return x
-    shape = g.Reshape(g.Shape(x), [count], allowzero=1)
-    return g.Reshape(x, shape, allowzero=1)
-
-
 def settle(g: Context, x: Value, declared: Declared) -> Value:
     """Gives `x` the rank that the file declares."""
     _commit_squeezes(x)
