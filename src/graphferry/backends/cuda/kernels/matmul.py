@@ -214,7 +214,7 @@ def _cost(problem: Problem, config: Config, target: Target) -> float:
     loading = steps * stride * (height + width) * problem.itemsize / 60e3
     loading *= 1.2 if problem.run % stride and problem.run != problem.depth else 1
     rate = 2.8e6 * min(1, height / 64) * min(1, (width + 32) / 160) * (1 if height >= 64 else 0.4)
-    computing = steps * stride * height * width * problem.passes / rate
+    computing = steps * (stride + 8) * height * width * problem.passes / rate
     together = min(waves, 4, target.shared_bytes // _staged_bytes(problem, config), 32768 / (height * width))
     latency = (0.5 + 0.04 * steps + height * width / (1500 * config.warps)) * max(1, waves / max(together, 1))
     joining = 1.4 + config.split * height * width * 4 / 60e3 if config.split > 1 else 0
