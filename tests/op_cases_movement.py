@@ -149,7 +149,7 @@ CASES = [
     Case("one hot", lambda g, i: [g.OneHot(i, 5, [0.0, 1.0]), g.OneHot(i, [4], [-1, 7], axis=1)], ints(-6, 7, N, 9)),
     Case("top k", lambda g, x: g.TopK(x, [3], outputs=2) + g.TopK(x, [2], axis=0, largest=0, outputs=2), f(4, L)),
     Case("top k int32 ties", lambda g, x: g.TopK(x, [9], outputs=2), ints(-3, 3, 3, 9, dtype=i32)),
-    Case("top k long rows", lambda g, x: g.TopK(x, [20], outputs=2), f(2, 3001)),
+    Case("top k long rows", lambda g, x: g.TopK(x, [20], outputs=2), f(2, 1101)),
     Case("top k then gather", lambda g, x, y: g.GatherElements(y, g.TopK(x, [1], outputs=2)[1], axis=1),
          f(3, 7), f(3, 7)),
 

@@ -61,6 +61,8 @@ def test_one_engine_at_awkward_sizes(case):
     """All sizes 1, all equal, all different, and back."""
     rng = np.random.default_rng(zlib.crc32(case.name.encode()))
     runs = [(1, 1, 1, 1), (4, 4, 4, 4), (2, 9, 5, 6), (3, 1, 7, 1), (1, 6, 1, 2), (0, 5, 8, 3), (2, 2, 3, 0)]
+    if case.name.startswith(("lstm", "gru", "rnn")):  # Given nothing, ONNX Runtime aborts or returns stale memory.
+        runs = list(filter(all, runs))
     feeds = []
     for run in rng.permutation(runs):
         sizes = dict(zip("nhwl", run.tolist(), strict=True))

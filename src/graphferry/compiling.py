@@ -22,6 +22,8 @@ from graphferry.program import Program
 BACKENDS = ("auto", "cuda", "onnxruntime")
 PRECISIONS = ("fp16", "tf32", "fp32")  # a precision that fails its check gives way to the next
 MOST_CHECKS = 4  # inputs whose outputs say nothing leave the check open, but not for ever
+MOST_WARM_UPS = 100  # likewise for blank inputs, of which only the first costs a run on the CPU
+TIPPED = 0.05  # the share of classes or flags that rounded scores may rightly change
 
 
 def compile(
@@ -75,12 +77,19 @@ def _gpu_for(backend: str, ordinal: int) -> Any:
     return gpu
 
 
+def _tipped(got: np.ndarray, want: np.ndarray, scored: bool) -> bool:
+    """Whether rounding explains any difference between integers. Where a model returns scores too, those decide."""
+    if want.dtype.kind == "f" or got.shape != want.shape:
+        return False
+    return scored or int(np.count_nonzero(got != want)) <= 1 + TIPPED * want.size
+
+
 class Source:
     """The model and options that an engine was compiled from."""
 
     def __init__(self, model: Model, backend: str, gpu: Any, threads: int | None) -> None:
         self.model, self.backend, self.gpu, self.threads = model, backend, gpu, threads
-        self.unchecked, self._checks = False, 0
+        self.unchecked, self._checks, self._warm_ups = False, 0, 0
 
     def assemble(self, precision: str, kept: Collection[str] = ()) -> Program:
         return assembling.on_gpu(self.model.graph, self.gpu, self.threads, precision, kept)
@@ -96,6 +105,11 @@ class Source:
 
     def check(self, program: Program, inputs: list[np.ndarray]) -> Program:
         """A program that is within its precision's tolerance on this input."""
+        blank = any(x.size > 1 for x in inputs) and all((x == x.flat[:1]).all() for x in inputs)
+        if blank and self._checks:
+            self._warm_ups += 1
+            self.unchecked = self._warm_ups < MOST_WARM_UPS
+            return program
 
         def on_cpu(graph: Any) -> list[np.ndarray]:
             return onnxruntime.Runner(graph, self.threads).run(inputs)
@@ -109,18 +123,16 @@ class Source:
             program = self.assemble("fp16", risky | set(program.kept))
         while program.precision != "fp32":
             tolerance = accuracy.TOLERANCES[program.precision]
-            # A rounded score may rightly tip an argmax or a comparison, so integers have only their shapes checked.
+            scored = any(spec.dtype.kind == "f" for spec in self.model.outputs)
             results = {
-                spec.name: accuracy.compare(
-                    got, got if want.dtype.kind != "f" and got.shape == want.shape else want, tolerance
-                )
+                spec.name: accuracy.compare(got, got if _tipped(got, want, scored) else want, tolerance)
                 for spec, got, want in zip(self.model.outputs, program.run(inputs), wanted, strict=True)
                 if isinstance(want, np.ndarray)
             }
             failed = [f"{name!r}: {result.reason}" for name, result in results.items() if result.status == "failed"]
             if not failed:
                 self._checks += 1
-                self.unchecked = not any(results.values()) and self._checks < MOST_CHECKS
+                self.unchecked = (blank or not any(results.values())) and self._checks < MOST_CHECKS
                 return program
             higher = PRECISIONS[PRECISIONS.index(program.precision) + 1]
             warnings.warn(

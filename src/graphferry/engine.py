@@ -126,7 +126,7 @@ class Engine:
 
     def _run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None) -> list[Any]:
         arrays, caller = self._accepted(inputs)
-        targets, caller = self._targets(out, caller) if out else ([], caller)
+        targets, caller = ([], caller) if out is None else self._targets(out, caller)
         if self.backend != "cuda":
             results = self.program.run(arrays, caller)
         else:
@@ -149,6 +149,8 @@ class Engine:
         return results
 
     def _targets(self, out: Mapping[str, Any], caller: Caller | None) -> tuple[list[Any], Caller | None]:
+        if type(out) is not dict and not isinstance(out, Mapping):
+            raise InputError(f"out takes a dict of buffers by output name, {self._output_names}")
         if unknown := [name for name in out if name not in self._output_names]:
             raise InputError(f"the model's outputs are {self._output_names}; out has {unknown}")
         targets = []
@@ -159,7 +161,7 @@ class Engine:
                 caller = own or caller
                 writable = own is not None or hasattr(target, "__dlpack__")
                 target = _host_array(target, spec.name) if own is None else own.view(target)
-                if not writable or not (target.flags.writeable if own is None else target.dense):
+                if not writable or not (target.dense if isinstance(target, GpuArray) else target.flags.writeable):
                     raise InputError(f"the buffer for {spec.name!r} must be a writable array, contiguous if on a GPU")
                 if target.dtype != spec.dtype:
                     raise InputError(f"the buffer for {spec.name!r} must be {spec.dtype}, not {target.dtype}")

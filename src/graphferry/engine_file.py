@@ -111,7 +111,7 @@ class EngineFile:
 
     def _plan(self, folder: str, fields: dict[str, Any]) -> plans.Plan:
         read = self._archive.read
-        built = {
+        built: dict[str, Any] = {
             "memory": [plans.Memory(**slot) for slot in fields["memory"]],
             "launches": [plans.Launch(**launch) for launch in fields["launches"]],
             "binaries": {key: plans.Binary(read(f"{folder}/{key}"), *rest) for key, rest in fields["binaries"].items()},

@@ -28,8 +28,9 @@ class Builder:
         self.graph, self.origin, self.before = graph, origin, before
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
-        tensor = ir.tensor(np.asarray(data, dtype and dtype.numpy()), name=fresh_name("constant"))
-        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        tensor = ir.tensor(np.asarray(data, None if dtype is None else dtype.numpy()), name=fresh_name("constant"))
+        shape = ir.Shape(tensor.shape.numpy())
+        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

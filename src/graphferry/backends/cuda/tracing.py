@@ -86,7 +86,7 @@ def _leads_to_norm(node: ir.Node, steps: int = 4) -> bool:
 
 
 def _input(sizes: Sizes, position: int, value: ir.Value, array: Any, named: dict[str, Int]) -> Tensor:
-    shape = []
+    shape: list[Int] = []
     for axis, now in enumerate(array.shape):
         symbol = f"size{position}.{axis}"
         declared = value.shape[axis] if value.shape is not None and len(value.shape) == len(array.shape) else None

@@ -4,6 +4,7 @@ An op is a function of the Lowering, the node's inputs by position (None if abse
 """
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -32,7 +33,7 @@ def op(*names: str, sizes: tuple[int, ...] = (), host: bool = False) -> Callable
 
 def _is_small(value: ir.Value) -> bool:
     shape = value.shape
-    return shape is not None and shape.is_static() and np.prod(shape.numpy()) <= MOST_HOST_ELEMENTS
+    return shape is not None and shape.is_static() and math.prod(shape.numpy()) <= MOST_HOST_ELEMENTS
 
 
 def host_work(nodes: Sequence[ir.Node]) -> tuple[set[ir.Node], dict[ir.Node, list[ir.Value]]]:

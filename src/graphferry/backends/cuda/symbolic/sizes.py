@@ -33,7 +33,7 @@ class Sizes:
             return ["+", *(self.step(integers.from_terms({m: c})) for m, c in value.terms.items())]
         if isinstance(value, Expr):
             ((monomial, coefficient),) = value.terms.items()
-            return ["*", *map(self.step, monomial if coefficient == 1 else (coefficient, *monomial))]
+            return ["*", *([] if coefficient == 1 else [self.step(coefficient)]), *map(self.step, monomial)]
         if not isinstance(value, Atom):
             return ["number", value]
         literal = {"symbol": 2, "call": 3}.get(value.op, 0)
