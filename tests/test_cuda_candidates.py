@@ -26,7 +26,7 @@ def attention(g, q, k, v):
 
 LAYERS = [
     Case("linear", lambda g, x: g.Relu(linear(g, x, 520, 72)), f(1, 70, 520)),
-    Case("tall linear", lambda g, x: linear(g, x, 136, 136), f(330, 136)),
+    Case("tall linear", lambda g, x: linear(g, x, 136, 312), f(330, 136)),
     Case("linear into a norm", residual_norm, f(1, 66, 768), f(1, 66, 40)),
     Case("batched", lambda g, a, b: g.MatMul(a, g.Transpose(b, perm=[0, 2, 1])), f(2, 70, 384), f(2, 20, 384)),
     Case("conv", lambda g, x: g.Conv(x, g.w(24, 48, 3, 3), g.w(24), pads=[1] * 4), f(1, 48, 9, 7)),

@@ -75,6 +75,10 @@ def _write_plan(archive: zipfile.ZipFile, folder: str, plan: plans.Plan) -> dict
     }
 
 
+def _launch(others: list[Any], **fields: Any) -> plans.Launch:
+    return plans.Launch(**fields, others=[_launch(**other) for other in others])
+
+
 class EngineFile:
     """Stays open, so the graph can be read later even if the file has been replaced by then."""
 
@@ -113,7 +117,7 @@ class EngineFile:
         read = self._archive.read
         built: dict[str, Any] = {
             "memory": [plans.Memory(**slot) for slot in fields["memory"]],
-            "launches": [plans.Launch(**launch) for launch in fields["launches"]],
+            "launches": [_launch(**launch) for launch in fields["launches"]],
             "binaries": {key: plans.Binary(read(f"{folder}/{key}"), *rest) for key, rest in fields["binaries"].items()},
             "constants": np.frombuffer(read(f"{folder}/constants"), np.uint8),
         }

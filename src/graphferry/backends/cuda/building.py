@@ -1,8 +1,10 @@
 """From a trace to a plan: generates each kernel's candidates, compiles them, and has the tuner choose."""
 
 import json
+import math
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from graphferry.backends.cuda import cache
 from graphferry.backends.cuda.compiler import Source, compile_all
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now
 from graphferry.backends.cuda.kernels.emitter import Emitter
-from graphferry.backends.cuda.runtime.plan import Launch, Memory, Plan, Target, aligned
+from graphferry.backends.cuda.runtime.plan import Binary, Launch, Memory, Plan, Target, aligned
 from graphferry.backends.cuda.symbolic.integers import Int
 from graphferry.backends.cuda.symbolic.tensors import Buffer
 from graphferry.backends.cuda.tracing import Trace
@@ -20,6 +22,8 @@ from graphferry.errors import BackendError
 
 NARROW = 2**31 - 2**22  # below this, indices and a tile's overhang fit in int32
 CACHED_WEIGHTS = 12 << 20  # this much stays in L2 beside the activations
+BUDGET = 220  # candidates to compile for the tuner; kernels that run more often get more of them
+SCALES = (0.1, 10, 100)  # a kernel with dynamic sizes is also tiled for these multiples of the sizes at hand
 
 
 class Generator:
@@ -49,12 +53,13 @@ class Generator:
         step = self.sizes.step
         shape = "x".join(str(self.sizes.now(size)) for size in kernel.shape)
         label = f"{kernel.label} {shape} [{config}]"
-        sizes = [step(size) for size in out.sizes]
+        sizes, work = [step(size) for size in out.sizes], kernel.extent()
+        room = step(out.scratch), step(out.counters)
         return Launch(
-            source.key, step(blocks), slots, sizes, step(out.scratch), step(out.counters), label, kernel.nodes
+            source.key, step(blocks), slots, sizes, *room, label, kernel.nodes, step(work), self.sizes.now(work)
         )
 
-    def plan(self, launches: list[Launch]) -> Plan:
+    def plan(self, launches: list[Launch], binaries: dict[str, Binary]) -> Plan:
         memory, parts, end = [], [], 0
         for buffer in self.slots:
             size = self.sizes.step(buffer.size * buffer.dtype.itemsize)
@@ -67,7 +72,8 @@ class Generator:
             data = buffer.flat().view(np.uint8)
             constants[start : start + data.size] = data
         outputs = [(b.dtype.name, [self.sizes.step(size) for size in b.shape]) for b in self.trace.outputs]
-        return Plan(self.trace.form, self.sizes.steps, list(self.sizes.guards), memory, launches, outputs, constants)
+        steps, guards = self.sizes.steps, list(self.sizes.guards)
+        return Plan(self.trace.form, steps, guards, memory, launches, outputs, constants, binaries)
 
 
 def _configs(kernel: Kernel, now: Now, target: Target) -> list[Config]:
@@ -79,8 +85,71 @@ def _look_ahead(kernels: list[Kernel]) -> None:
     heavy = [(kernel, buffer) for kernel in kernels for buffer in kernel.weights()[:1] if buffer.data is not None]
     sizes = [buffer.data.nbytes for _, buffer in heavy if buffer.data is not None]
     if sum(sizes) > CACHED_WEIGHTS:
-        for (kernel, _), (_, following), size in zip(heavy, heavy[1:], sizes[1:], strict=False):
-            kernel.ahead = following if 1 << 12 < size <= CACHED_WEIGHTS else None
+        for number, ((_, weights), size) in enumerate(zip(heavy, sizes, strict=True)):
+            heavy[number - 1][0].ahead = weights if 1 << 12 < size <= CACHED_WEIGHTS else None
+
+
+@dataclass
+class Group:
+    """Layers that came out as the same kernel on the same sizes, and so are tuned as one."""
+
+    positions: list[int]
+    configs: list[Config]  # for the sizes at hand
+    scaled: dict[float, Config]  # for dynamic sizes that many times as large
+    launches: dict[Config, list[Launch]] = field(default_factory=dict)
+
+
+def _grouped(generator: Generator) -> dict[str, Group]:
+    sizes, target = generator.sizes, generator.target
+
+    def best_at(kernel: Kernel, scale: float) -> Config:
+        def now(size: Int) -> int:
+            return size if isinstance(size, int) else math.ceil(sizes.now(size) * scale)
+
+        return _configs(kernel, now, target)[0]
+
+    groups: dict[str, Group] = {}
+    for position, kernel in enumerate(generator.trace.kernels):
+        configs = _configs(kernel, sizes.now, target)
+        launch = generator.launch(kernel, configs[0])
+        own = [sizes.values[step] for step in (launch.blocks, *launch.sizes[: -2 if kernel.ahead else None])]
+        if (key := f"{launch.binary} {own} {configs}") not in groups:
+            scales = () if isinstance(kernel.extent(), int) else SCALES
+            groups[key] = Group([], configs, {scale: best_at(kernel, scale) for scale in scales})
+        groups[key].positions.append(position)
+        groups[key].launches.setdefault(configs[0], []).append(launch)
+    return groups
+
+
+def _compile(generator: Generator, groups: list[Group], wanted: list[list[Config]]) -> dict[str, Binary]:
+    """Leaves each group with the launches of its wanted and scaled configs, as far as they fit the GPU."""
+    kernels = generator.trace.kernels
+    for group, configs in zip(groups, wanted, strict=True):
+        group.launches = {
+            config: group.launches.get(config) or [generator.launch(kernels[n], config) for n in group.positions]
+            for config in dict.fromkeys([*configs, *group.scaled.values()])
+        }
+    keys = {launch.binary for group in groups for members in group.launches.values() for launch in members}
+    binaries = compile_all([generator.sources[key] for key in sorted(keys)])
+    for group in groups:
+        for config, members in list(group.launches.items()):
+            if binaries[members[0].binary].shared_bytes > generator.target.shared_bytes:
+                del group.launches[config]
+    return binaries
+
+
+def _launches(groups: list[Group], choices: Sequence[Config]) -> list[Launch]:
+    placed = {}
+    for group, choice in zip(groups, choices, strict=True):
+        for member, position in enumerate(group.positions):
+            launch = group.launches[choice][member]
+            others = [
+                replace(group.launches[config][member], suits=launch.suits * scale)
+                for scale, config in group.scaled.items()
+                if config in group.launches
+            ]
+            placed[position] = replace(launch, others=others)
+    return [placed[position] for position in sorted(placed)]
 
 
 def build(trace: Trace, target: Target, device: Any = None, inputs: Sequence[Any] = ()) -> Plan:
@@ -88,54 +157,34 @@ def build(trace: Trace, target: Target, device: Any = None, inputs: Sequence[Any
     generator = Generator(trace, target)
     if target.dependent_launch:
         _look_ahead(trace.kernels)
-    configs = [_configs(kernel, trace.sizes.now, target) for kernel in trace.kernels]
-    launches = [generator.launch(kernel, options[0]) for kernel, options in zip(trace.kernels, configs, strict=True)]
-    # Layers that came out as the same kernel, on the same sizes, are tuned as one.
-    twins: dict[str, list[int]] = {}
-    for number, launch in enumerate(launches):
-        own = launch.sizes[: -2 if trace.kernels[number].ahead else None]
-        sizes = [trace.sizes.values[step] for step in (launch.blocks, *own)]
-        twins.setdefault(f"{launch.binary} {sizes} {configs[number]}", []).append(number)
-    groups = list(twins.values())
-
-    key = cache.key("tuning", repr(target), *twins, repr(groups))
+    named = _grouped(generator)
+    groups = list(named.values())
+    key = cache.key("tuning", repr(target), *named, repr([group.positions for group in groups]))
     remembered = cache.read(key)
-    tuning = device is not None and target.architecture and remembered is None and os.getenv("GRAPHFERRY_TUNE") != "0"
-    choices = json.loads(remembered) if remembered else [0] * len(groups)
+    tuning = device is not None and target.architecture and not remembered and os.getenv("GRAPHFERRY_TUNE") != "0"
+    if tuning:
+        weights = [math.sqrt(len(group.positions)) for group in groups]
+        wanted = [g.configs[: max(3, round(BUDGET * w / sum(weights)))] for g, w in zip(groups, weights, strict=True)]
+    else:
+        picks = json.loads(remembered) if remembered else [0] * len(groups)
+        wanted = [[group.configs[pick]] for group, pick in zip(groups, picks, strict=True)]
 
-    def candidate(group: list[int], choice: int) -> list[Launch]:
-        return [generator.launch(trace.kernels[n], configs[n][choice]) if choice else launches[n] for n in group]
+    def fitting() -> list[list[Config]]:
+        return [[config for config in group.configs if config in group.launches] for group in groups]
 
-    options: list[dict[int, list[Launch]]] = [{} for _ in groups]
-    binaries = {}
-    for exhaustive in (bool(tuning), True):
-        for group, found, choice in zip(groups, options, choices, strict=True):
-            if not found:
-                found |= {n: candidate(group, n) for n in (range(len(configs[group[0]])) if exhaustive else [choice])}
-        keys = {members[0].binary for found in options for members in found.values()} - set(binaries)
-        binaries |= compile_all([generator.sources[key] for key in sorted(keys)])
-        for found in options:
-            for choice in [
-                n for n, members in found.items() if binaries[members[0].binary].shared_bytes > target.shared_bytes
-            ]:
-                del found[choice]
-    if not all(options):
+    binaries = _compile(generator, groups, wanted)
+    if not all(fitting()):
+        binaries = _compile(generator, groups, [x or group.configs for x, group in zip(fitting(), groups, strict=True)])
+    if not all(options := fitting()):
         raise BackendError(f"a kernel needs more shared memory than {target.name} has")
-
-    def chosen(picks: Sequence[int]) -> list[Launch]:
-        placed = {
-            n: x
-            for g, found, pick in zip(groups, options, picks, strict=True)
-            for n, x in zip(g, found[pick], strict=True)
-        }
-        return [placed[number] for number in range(len(launches))]
-
-    choices = [min(found) for found in options]
-    plan = generator.plan(chosen(choices))
-    plan.binaries = binaries
+    choices = [own[0] if own[0] in found else found[0] for own, found in zip(wanted, options, strict=True)]
+    plan = generator.plan(_launches(groups, choices), binaries)
     if tuning and any(len(found) > 1 for found in options):
-        choices = tune(device, plan, trace.sizes.values, inputs, groups, options)
-        cache.write(key, json.dumps(choices).encode())
-        plan.launches = chosen(choices)
-    plan.binaries = {launch.binary: binaries[launch.binary] for launch in plan.launches}
+        entrants = [[g.launches[config] for config in found] for g, found in zip(groups, options, strict=True)]
+        winners = tune(device, plan, trace.sizes.values, inputs, [group.positions for group in groups], entrants)
+        choices = [found[winner] for found, winner in zip(options, winners, strict=True)]
+        picks = [group.configs.index(choice) for group, choice in zip(groups, choices, strict=True)]
+        cache.write(key, json.dumps(picks).encode())
+        plan.launches = _launches(groups, choices)
+    plan.binaries = {x.binary: binaries[x.binary] for launch in plan.launches for x in (launch, *launch.others)}
     return plan

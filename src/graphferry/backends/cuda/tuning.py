@@ -16,16 +16,16 @@ def tune(
     sizes: list[Any],
     inputs: Sequence[Any],
     groups: list[list[int]],
-    options: list[dict[int, list[Launch]]],
+    options: list[list[list[Launch]]],
     record: Any = None,
 ) -> list[int]:
     """`options[g][c]` are the launches at positions `groups[g]` under choice c. Returns the best choice for each g."""
-    everything = [launch for found in options for members in found.values() for launch in members]
+    everything = [*plan.launches, *(launch for found in options for members in found for launch in members)]
     with Workspace(device).staged(plan, sizes, inputs, everything) as call:
         calls = [call(launch) for launch in plan.launches]
         device.time(calls, 20)  # The clocks rise first.
         span = max(5, int(len(calls) * WINDOW_MICROSECONDS / device.time(calls)))
-        ranking = [list(found) for found in options]
+        ranking = [list(range(len(found))) for found in options]
         for entrants, repeats in HEATS:
             for group, found, order in zip(groups, options, ranking, strict=True):
                 if len(order) == 1:
@@ -37,7 +37,7 @@ def tune(
                         calls[position] = call(launch)
                     times[choice] += device.time(calls[start : start + span]) / repeats
                 if record is not None:
-                    record.setdefault(groups.index(group), times)
+                    record.setdefault(groups.index(group), (times, sum(start <= p < start + span for p in group)))
                 order[:] = sorted(times, key=times.__getitem__)
                 for position, launch in zip(group, found[order[0]], strict=True):
                     calls[position] = call(launch)

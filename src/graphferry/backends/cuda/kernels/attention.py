@@ -5,7 +5,7 @@ import math
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target, power_of_two
 from graphferry.backends.cuda.kernels.emitter import Emitter
 from graphferry.backends.cuda.kernels.functions import storage_type
-from graphferry.backends.cuda.kernels.matmul import dot
+from graphferry.backends.cuda.kernels.matmul import dot, precision_of, warpgroup_product
 from graphferry.backends.cuda.symbolic import integers, scalars
 from graphferry.backends.cuda.symbolic.integers import Int, ceil_div
 from graphferry.backends.cuda.symbolic.scalars import FLOAT32, Scalar
@@ -22,7 +22,7 @@ class Attention(Kernel):
     ) -> None:
         super().__init__((*q.shape[:-1], v.shape[-1]))
         self.q, self.k, self.v, self.bias = q, k, v, bias
-        self.scale, self.zero_nan, self.precision = scale, zero_nan, precision
+        self.scale, self.zero_nan, self.precision = scale, zero_nan, precision_of(q, precision)
 
     def operands(self) -> list[Scalar]:
         return [tensor.expression for tensor in (self.q, self.k, self.v, self.bias) if tensor is not None]
@@ -33,15 +33,15 @@ class Attention(Kernel):
             return [Config((min(queries, 64), min(keys, 32)))]
         head = power_of_two(max(now(self.q.shape[-1]), now(self.v.shape[-1]), 16))
         busy = now(integers.product(self.shape[:-1])) > 64 * target.processors
-        tiles = [(64, 64, 4), (128, 64, 8), (64, 128, 4), (128, 128, 8), (64, 32, 4), (128, 32, 4), (64, 256, 4)]
+        tiles = [(128, 32, 4), (64, 64, 4), (128, 64, 8), (64, 32, 4), (64, 128, 4), (128, 64, 4), (128, 128, 8)]
         if not busy:
-            tiles = [(64, 256, 4), (64, 64, 4), (32, 256, 2), (16, 256, 4), (16, 128, 1), (64, 256, 8), (16, 64, 1)]
-        widest = max(16, (1 << 15) // (head * self.q.dtype.itemsize**2 // 2))
+            tiles = [(64, 256, 4), (16, 256, 4), (64, 256, 8), (32, 256, 2), (64, 64, 4), (32, 256, 4), (16, 256, 8)]
+        widest = max(16, (1 << 16) // (head * self.q.dtype.itemsize * (1 if keys <= 128 else 2)))
         found = [Config((min(m, queries), min(n, keys, widest)), warps, 3) for m, n, warps in tiles]
         return list(dict.fromkeys([*found, Config((16, 16))]))
 
     def write(self, out: Emitter, config: Config, target: Target) -> Int:
-        (height, width), dtype = config.tile, self.q.dtype
+        (height, width), dtype, truncates = config.tile, self.q.dtype, warpgroup_product(config, target)
         *heads, queries, depth = self.q.shape
         keys, values = self.v.shape[-2:]
         assert isinstance(depth, int) and isinstance(values, int)
@@ -60,7 +60,7 @@ class Attention(Kernel):
             column, row = step * width + key_columns, step * width + key_rows
             k = out.tile(self.k.at((*head, column, down)), dtype, (deep, width), (column, keys), (down, depth))
             v = out.tile(self.v.at((*head, row, e)), dtype, (width, wide), (row, keys))
-            out.line(f"products = {dot(q, k, 'None', dtype, self.precision)}")
+            out.line(f"products = {dot(q, k, None, self.precision, truncates)}")
             scores, factor = out.named("products", FLOAT32, "m", "sa"), math.log2(math.e)
             if self.bias is None and self.scale > 0:  # The scale then rides on the exponential's own multiply.
                 factor *= self.scale
@@ -76,7 +76,7 @@ class Attention(Kernel):
             out.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)")
             out.line("peak = higher")
             weights = f"weights.to({storage_type(dtype)})"
-            out.line(f"result = {dot(weights, v, 'None' if step == 0 else 'result * decay', dtype, self.precision)}")
+            out.line(f"result = {dot(weights, v, None if step == 0 else 'result * decay', self.precision, truncates)}")
         out.line("result = result * (1.0 / total)")
         if self.zero_nan:
             out.line("result = tl.where(total > 0, result, 0.0)")

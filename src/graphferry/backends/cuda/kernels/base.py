@@ -20,7 +20,7 @@ class Config:
     stages: int = 1
     split: int = 1  # blocks that share one reduction
     unroll: int = 1
-    resident: int = 0  # if set, operands come by the tensor memory accelerator, to at most this many looping blocks
+    resident: int = 0  # if set, this many blocks loop over the tiles, fed by the tensor memory accelerator
 
     def __str__(self) -> str:
         extras = {"w": self.warps, "s": self.stages, "k": self.split, "u": self.unroll, "t": self.resident}

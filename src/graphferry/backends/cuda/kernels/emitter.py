@@ -80,12 +80,14 @@ class Emitter:
         return self._lines[key]
 
     def hold_back(self, *variables: str) -> None:
-        """From here on, what spans all these variables stays in place: held any earlier, it would fill the registers."""
+        """From here on, what spans all these variables stays in place: any earlier, it would fill the registers."""
         self._bulky = (len(self.sections) - 1, frozenset(variables))
 
-    def named(self, name: str, dtype: np.dtype[Any], *variables: str) -> Scalar:
-        """A value that the template has just computed, for use in expressions."""
-        self._names[name] = Code(name, len(self.sections) - 1, frozenset(variables))
+    def named(self, name: str, dtype: np.dtype[Any], *variables: str, text: str = "") -> Scalar:
+        """A value that the template has just computed, as `text` or under its own name, for use in expressions."""
+        if name in self._names:
+            self._values.clear()
+        self._names[name] = Code(text or name, len(self.sections) - 1, frozenset(variables))
         return Scalar("named", dtype, name)
 
     def block(self, *extents: Int) -> tuple[Int, ...]:
@@ -93,13 +95,15 @@ class Emitter:
         self._names["block"] = self.let(f"tl.program_id(0).to({self.index_type})")
         return integers.unravel(integers.variable("block", integers.product(extents)), extents)
 
-    def lanes(self, name: str, tile: int, shape: str, number: Int = 0, extent: "Int | None" = None) -> Int:
-        """The indices of tile `number` along an axis. Loads and stores through them are masked past `extent`."""
-        code = self.let(f"tl.arange(0, {tile}).to({self.index_type}){shape}")
-        if number != 0:
-            code = self.let("{0} + {1}", self.integer(number * tile), code)
+    def lanes(
+        self, name: str, tile: int, shape: str, number: Int = 0, extent: "Int | None" = None, piece: range | None = None
+    ) -> Int:
+        """The indices of tile `number` along an axis, or a piece of them. Accesses are masked past `extent`."""
+        piece, extent = piece or range(tile), tile if extent is None else extent
+        code = self.let(f"tl.arange(0, {len(piece)}).to({self.index_type}){shape}")
+        if (start := number * tile + piece.start) != 0:
+            code = self.let("{0} + {1}", self.integer(start), code)
         self._names[name] = Code(code.text, code.section, frozenset([name]))
-        extent = tile if extent is None else extent
         if any(coefficient % tile for coefficient in integers.terms(extent).values()):
             self._valid[name] = self.let("{0} < {1}", self._names[name], self.integer(extent))
         return integers.variable(name, extent)

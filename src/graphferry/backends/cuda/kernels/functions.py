@@ -34,7 +34,8 @@ FUNCTIONS = {
     "max.f": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "sigmoid": "1.0 / (1.0 + tl.exp(-{0}))",
     "gelu": "0.5 * {0} * (1.0 + tl.erf({0} * 0.7071067811865476))",
-    "gelu.float16": "half_gelu({0})",
+    "gelu.float16": "0.5 * {0} + 0.5 * {0} * half_tanh(gelu_angle({0}))",
+    "tanh.float16": "half_tanh({0})",
 }
 
 # Along a tile's second axis. A reduction's running value is combined by the function of the same name.

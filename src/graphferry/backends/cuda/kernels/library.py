@@ -45,17 +45,39 @@ def with_nans(tile, extreme):
 
 
 @triton.jit
-def half_gelu(x):
-    """The erf form of GELU to within 3e-5, as x * sigmoid(an odd polynomial fitted to it)."""
+def half_tanh(x):
+    """One instruction, which is as exact as float16."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def gelu_angle(x):
+    """An odd polynomial, fitted so that x / 2 * (1 + its tanh) is within 3e-5 of the erf form of GELU."""
     square = tl.minimum(x * x, 50.0)
-    return x / (1.0 + tl.exp2(x * (-2.3011213 + square * (-0.10677573 + square * 0.0010142631))))
+    return x * (0.79750787 + square * (0.037005648 - square * 0.00035151681))
+
+
+@triton.jit
+def leading(x, mask: tl.constexpr):
+    return (x.to(tl.int32, bitcast=True) & mask).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def round_tf32(x):
-    """Tensor cores would truncate."""
-    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(x == x, rounded, x)
+    """Tensor cores would truncate. Half a last place is added as a float, so that NaN stays NaN."""
+    return leading(x + leading(x, -0x800000) * 0.00048828125, -0x2000)
+
+
+@triton.jit
+def split_dot(a, b, truncates: tl.constexpr):
+    """A float32 product from three tf32 ones. Triton's own tf32x3 spends more on splitting than on multiplying."""
+    a_high, b_high = round_tf32(a), leading(b, -0x2000)
+    b_low = b - b_high
+    if truncates:  # It can then be read where it was loaded to.
+        b_high = b
+    small = tl.dot(a_high, b_low, tl.dot(a - a_high, b_high, input_precision="tf32"), input_precision="tf32")
+    # An infinite operand makes these terms NaN. Any finite number in their place leaves the result to the last.
+    return tl.dot(a_high, b_high, tl.maximum(small, -3e38), input_precision="tf32")
 
 
 @triton.jit

@@ -34,7 +34,7 @@ class Pointwise(Kernel):
 
         unrolls = self._unrolls() if loads > WINDOW_LOADS else [1]
         ranked = sorted((Config((128 * each,), unroll=u) for each in (8, 4, 2, 1) for u in unrolls), key=cost)
-        return ranked[: 5 if loads > WINDOW_LOADS else 2]
+        return ranked[: 8 if loads > WINDOW_LOADS else 2]
 
     def _unrolls(self) -> list[int]:
         """Neighbours along the last axis share most taps, so one lane can compute several."""

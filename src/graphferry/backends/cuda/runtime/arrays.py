@@ -93,7 +93,7 @@ class GpuArray:
         return CUDA, self.device
 
     def __dlpack__(self, *, stream: int | None = None, copy: bool | None = None, **_: Any) -> Any:
-        """It was complete when it was returned, so no stream has to wait. NumPy supplies the capsule and its deleter."""
+        """It was complete when returned, so no stream has to wait. NumPy supplies the capsule and its deleter."""
         if copy:
             raise BufferError("only a view can be exported")
         holder = type("Holder", (), {"__array_interface__": self.__cuda_array_interface__, "array": self})

@@ -1,6 +1,7 @@
 """A GPU, through the CUDA driver API."""
 
 import ctypes
+import itertools
 import statistics
 import weakref
 from collections.abc import Callable, Sequence
@@ -155,7 +156,7 @@ class Gpu:
                 graph.launch(stream)
             check(cu.cuEventRecord(event, stream))
         self.wait(stream)
-        times = [check(cu.cuEventElapsedTime(a, b)) * 1e3 / 3 for a, b in zip(events, events[1:], strict=False)]
+        times = [check(cu.cuEventElapsedTime(a, b)) * 1e3 / 3 for a, b in itertools.pairwise(events)]
         for event in events:
             cu.cuEventDestroy(event)
         return statistics.median(times)

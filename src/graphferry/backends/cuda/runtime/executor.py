@@ -124,7 +124,7 @@ class Bound:
 
 
 class Executor:
-    """`build(inputs)` makes a plan when none fits. The host reads the inputs at the positions `read`. Not thread-safe."""
+    """`build(inputs)` makes a plan when none fits. The host reads the inputs listed in `read`. Not thread-safe."""
 
     def __init__(self, device: Any, build: Callable[[Sequence[Any]], Plan], read: Sequence[int]) -> None:
         self.device, self.build, self.read = device, build, read
@@ -166,17 +166,17 @@ class Executor:
 
     def _bind(self, inputs: Sequence[Any]) -> Bound:
         plan, sizes = self.prepare(inputs)
-        moves = self._space.moves
-        call = self._space.bind(plan, sizes, plan.launches, {})
+        moves, launches = self._space.moves, [launch.at(sizes) for launch in plan.launches]
+        call = self._space.bind(plan, sizes, launches, {})
         if moves != self._space.moves:
             self._bound.clear()
         elif len(self._bound) >= MOST_GRAPHS:
             del self._bound[next(iter(self._bound))]
         uses: dict[tuple[str, int], list[tuple[int, int]]] = {end: [] for end in _ends(len(inputs), plan)}
-        for number, launch in enumerate(plan.launches):
+        for number, launch in enumerate(launches):
             for argument, slot in enumerate(launch.pointers):
                 uses.get((plan.memory[slot].kind, plan.memory[slot].where), []).append((number, argument))
-        graph = self.device.record([call(launch) for launch in plan.launches])
+        graph = self.device.record([call(launch) for launch in launches])
         return Bound(plan, sizes, _layouts(plan, sizes), graph, [0] * len(uses), list(uses.values()))
 
     def _readable(self, inputs: Sequence[Any], caller: Caller | None) -> Sequence[Any]:
@@ -249,10 +249,8 @@ class Executor:
     def profile(self, inputs: Sequence[Any]) -> list[tuple[str, list[str], float]]:
         """What each kernel adds to the time of those before it, which is its cost in place."""
         plan, sizes = self.prepare(inputs)
-        with self.device, Workspace(self.device).staged(plan, sizes, inputs, plan.launches) as call:
-            calls = [call(launch) for launch in plan.launches]
+        launches = [launch.at(sizes) for launch in plan.launches]
+        with self.device, Workspace(self.device).staged(plan, sizes, inputs, launches) as call:
+            calls = [call(launch) for launch in launches]
             totals = [0.0, *(self.device.time(calls[: n + 1]) for n in range(len(calls)))]
-        return [
-            (x.label, x.nodes, after - before)
-            for x, before, after in zip(plan.launches, totals, totals[1:], strict=False)
-        ]
+        return [(x.label, x.nodes, b - a) for x, (a, b) in zip(launches, itertools.pairwise(totals), strict=True)]

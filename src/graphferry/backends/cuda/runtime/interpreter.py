@@ -20,7 +20,7 @@ _running = threading.Lock()  # The interpreter keeps its state in globals.
 
 
 class _Libdevice:
-    """The interpreter has no libdevice."""
+    """The interpreter has neither libdevice nor inline assembly."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*operands: Any) -> Any:
@@ -35,7 +35,8 @@ class _Libdevice:
 @lru_cache(1024)
 def _load(code: bytes) -> tuple[Any, list[Any]]:
     text, types = json.loads(code)
-    return define(text, libdevice=_Libdevice()), [(name, tl.str_to_ty(argument_type(name), None)) for name in types]
+    function = define(text, libdevice=_Libdevice(), half_tanh=_Libdevice().tanh)
+    return function, [(name, tl.str_to_ty(argument_type(name), None)) for name in types]
 
 
 class Block:

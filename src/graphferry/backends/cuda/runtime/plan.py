@@ -73,7 +73,7 @@ class Memory:
 
 @dataclass
 class Launch:
-    """One kernel. `blocks`, `sizes`, `scratch` and `counters` are steps of the size program; `pointers` index memory."""
+    """One kernel. `pointers` index memory; `blocks`, `sizes`, `scratch`, `counters` and `work` are size steps."""
 
     binary: str
     blocks: int
@@ -83,6 +83,12 @@ class Launch:
     counters: int
     label: str
     nodes: list[str]
+    work: int
+    suits: float  # the work that its tiles were chosen for
+    others: list["Launch"] = field(default_factory=list)  # the same kernel, tiled for other amounts of work
+
+    def at(self, sizes: list[Any]) -> "Launch":
+        return min(self, *self.others, key=lambda x: abs(math.log(x.suits / sizes[x.work]))) if self.others else self
 
 
 @dataclass(eq=False)
@@ -106,7 +112,7 @@ class Call(NamedTuple):
 
 @dataclass(eq=False)
 class Plan:
-    """It serves any inputs of the same `form` (ranks, and which are dense) for which each guard step is not negative."""
+    """It serves any inputs of the same `form` (ranks, and which are dense) for which no guard step is negative."""
 
     form: str
     steps: list[list[Any]]

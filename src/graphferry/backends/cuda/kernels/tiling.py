@@ -1,0 +1,106 @@
+"""The ways to tile a product, ranked by an estimate of their time."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from graphferry.backends.cuda.kernels.base import Config, power_of_two
+from graphferry.backends.cuda.runtime.plan import Target
+
+MOST_CANDIDATES = 16
+SIDES = (16, 32, 64, 128, 256)
+WIDTHS = (*SIDES, 48, 80, 96, 160, 192)
+SPLITS = (1, 2, 3, 4, 6, 8, 9, 12, 16)
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    run: int  # how many consecutive steps of depth are consecutive in memory
+    precision: str
+    static: bool  # whether the depth is known when compiling
+    boxed: bool  # whether the tensor memory accelerator can read both operands
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.precision == "fp16" else 4
+
+    def blocks(self, height: int, width: int, split: int) -> int:
+        return self.batch * -(-self.rows // height) * -(-self.columns // width) * split
+
+
+@cache
+def ranked(problem: Problem, target: Target) -> list[Config]:
+    # The estimate is coarse, so variety serves the tuner better than near twins of the first.
+    kinds: dict[Any, Config] = {}
+    for config in sorted(_candidates(problem, target), key=lambda config: _cost(problem, config, target)):
+        deep = _shared_bytes(problem, config) > target.shared_bytes // 2
+        kinds.setdefault(
+            (config.tile[:2], config.warps, config.split, config.unroll > 1, config.resident, deep), config
+        )
+    return list(kinds.values())[:MOST_CANDIDATES]
+
+
+def _shared_bytes(problem: Problem, config: Config) -> int:
+    height, width, stride = config.tile
+    staged = (height + width) * max(config.stages, config.unroll) + width * (problem.precision == "fp32")
+    return staged * stride * problem.itemsize + (1 << 15) * bool(config.resident) + 2048
+
+
+def _candidates(problem: Problem, target: Target) -> Iterator[Config]:
+    def within(sides: tuple[int, ...], size: int) -> list[int]:
+        return [side for side in sides if side <= max(16, power_of_two(size))]
+
+    sides = within(SIDES, problem.rows), within(WIDTHS, problem.columns), within(SIDES, problem.depth)
+    for height, width, stride, split in itertools.product(*sides, SPLITS):
+        tile = height, width, stride
+        sums = height * width * (2 if problem.precision == "fp32" else 1)  # float32 values in registers
+        if sums > 160 * 256 or stride * problem.itemsize > 512 or (width not in SIDES and (split > 1 or height < 64)):
+            continue
+        steps = -(-problem.depth // (stride * split))
+        few = problem.blocks(height, width, split) <= 2 * target.processors
+        if split > 1 and ((split - 1) * steps * stride >= problem.depth or not few or sums * split > 1 << 16):
+            continue
+        either = sums == 1 << 14 or (problem.precision != "fp16" and height == 128)
+        for warps in (8,) if sums > 1 << 14 else (4, 8) if either else (4,):
+            stages = range(min(steps + 1, 8 if few else 4), 2, -1) if steps > 1 else (1,)
+            piped = [Config(tile, warps, count, split) for count in stages]
+            # Half leaves room for a second block, or for the next kernel's.
+            for room in (target.shared_bytes // 2, target.shared_bytes):
+                yield from [config for config in piped if _shared_bytes(problem, config) <= room][:1]
+            unrolled = Config(tile, warps, 1, split, steps)
+            if problem.static and few and 1 < steps <= 12 and _shared_bytes(problem, unrolled) <= 100 << 10:
+                yield unrolled
+            if problem.boxed and not few and sums > 1 << 14 and stride * problem.itemsize == 128:
+                looping = (Config(tile, warps, count, resident=target.processors) for count in (5, 4, 3))
+                yield from [
+                    config for config in looping if _shared_bytes(problem, config) - 1024 <= target.shared_bytes
+                ][:1]
+
+
+def _cost(problem: Problem, config: Config, target: Target) -> float:
+    """Microseconds, roughly. The constants are fitted to the tuner's timings on an H100."""
+    height, width, stride = config.tile
+    steps, fp32 = -(-problem.depth // (stride * config.split)), problem.precision == "fp32"
+    share = problem.blocks(height, width, config.split) / target.processors
+    waves, shared = math.ceil(share), _shared_bytes(problem, config)
+    together = max(1, min(waves, 8, target.shared_bytes // shared, 65536 // (height * width + 1280 * config.warps)))
+
+    loading = steps * stride * (height + width) * problem.itemsize / 150e3
+    loading *= (1.2 if problem.run % stride and problem.run != problem.depth else 1) * (1.2 if config.unroll > 1 else 1)
+    passes = {"fp16": 1, "tf32": 2.6, "fp32": 6}[problem.precision] * (1 if height >= 64 else 4)
+    computing = steps * stride * height * (width + (40 if width in SIDES else 60)) * passes / 5e6
+    storing = height * width * problem.itemsize / 60e3
+    busy = max(1, (waves + share) / 2) * (max(loading, computing) + 0.25 * min(loading, computing) + storing)
+
+    step = 0.12 * (1 + fp32) + 1.0 / max(config.stages, 2 * config.unroll) ** 2
+    latency = math.ceil(waves / together) * (0.5 + steps * step + height * width / (3000 * config.warps))
+    joining = 1.5 + config.split * height * width / 12.5e3 if config.split > 1 else 0
+    crowding = 0.4 * (shared / target.shared_bytes * together * min(share, 1) + min(share, 2))
+    return (busy**1.4 + latency**1.4) ** (1 / 1.4) + joining + crowding
