@@ -1,0 +1,100 @@
+"""What an engine costs besides its kernels: loading a saved one, and serving sizes that it wasn't built for."""
+
+import argparse
+import itertools
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import graphferry as gf
+from benchmarks.models import MODELS, PaddleModel, fixed_shapes, materialise
+from benchmarks.sides import time_calls
+
+FRESH_PROCESS = """
+import json, sys, time
+from cuda.bindings import driver
+driver.cuInit(0)
+driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(0)[1])
+began = time.perf_counter()
+import graphferry, numpy
+(output,) = graphferry.load_engine(sys.argv[1]).run(dict(numpy.load(sys.argv[2]))).values()
+seconds = time.perf_counter() - began
+numpy.save(sys.argv[3], output)
+print(json.dumps([seconds, sorted({"torch", "triton", "onnx"} & set(sys.modules))]))
+"""
+COMPARED_SIZES = [(640, 640), (1088, 1920), (160, 320)]
+
+
+def loading(name: str, work: Path) -> None:
+    source, inputs, _ = materialise(name, 1, work)
+    files = [work / f"{name}-saved{suffix}" for suffix in (".gfe", ".npz", ".npy")]
+    with gf.compile(source, "cuda", "fp16", inputs, fixed_shapes(inputs)) as engine:
+        engine.save(files[0])
+        (wanted,) = engine.run(inputs).values()
+    np.savez(files[1], **inputs)
+    runs = [json.loads(subprocess.check_output([sys.executable, "-c", FRESH_PROCESS, *files])) for _ in range(3)]
+    seconds, imported = sorted(runs)[1]
+    same = np.array_equal(np.load(files[2]), wanted)
+    print(f"{name}: first result {seconds:.2f} s after CUDA's start; same bits {same}; imported {imported}", flush=True)
+
+
+def _replay(engine: gf.Engine, image: np.ndarray) -> float:
+    x = torch.from_numpy(image).cuda()
+    return time_calls(lambda: engine(x), "cuda")["us"]
+
+
+def _seconds(engine: gf.Engine, x: torch.Tensor) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    engine(x)
+    torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def _megabytes() -> str:
+    free, total = torch.cuda.mem_get_info()
+    return f"GPU {(total - free) >> 20} MiB, host {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB"
+
+
+def unseen_sizes(engine: gf.Engine) -> None:
+    sizes = np.random.default_rng(0).permutation(list(itertools.product(range(32, 1056, 32), repeat=2)))[:1000]
+    pixels, extra = torch.rand(3 << 20, device="cuda"), []
+    for count, (height, width) in enumerate(sizes, 1):
+        x = pixels[: 3 * height * width].view(1, 3, height, width)
+        extra.append((_seconds(engine, x) - _seconds(engine, x)) * 1e3)
+        if count in (200, 1000):
+            print(f"after {count} sizes: {_megabytes()}, {engine.compiles} compile", flush=True)
+    print(f"an unseen size: median {statistics.median(extra):.1f} ms extra, at most {max(extra):.1f}", flush=True)
+
+
+def dynamic() -> None:
+    source, example = MODELS["ocr_det"].source(), MODELS["ocr_det"].inputs(1)
+    with gf.compile(source, "cuda", "fp16", example) as engine:
+        unseen_sizes(engine)
+        for size in COMPARED_SIZES:
+            inputs = PaddleModel("ppocrv4_det", size).inputs(1)
+            with gf.compile(source, "cuda", "fp16", inputs, fixed_shapes(inputs)) as static:
+                free, fixed = (_replay(each, *inputs.values()) for each in (engine, static))
+            print(f"{size}: dynamic {free:.0f} us, static {fixed:.0f} us, {free / fixed:.2f}x", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["resnet50", "bert", "dynamic"], help="models to load, or dynamic")
+    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="keeps exports between runs")
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    torch.set_grad_enabled(False)
+    for part in options.parts:
+        dynamic() if part == "dynamic" else loading(part, options.work)
+
+
+if __name__ == "__main__":
+    main()
