@@ -260,3 +260,15 @@ class Shorthand(Builder):
             return x
         shape = self.Reshape(self.Shape(x), [count], allowzero=1)
         return self.Reshape(x, shape, allowzero=1)
+
+    def diagonals(self, x: Value) -> Value:
+        """Column minus row, for each element of the last two axes."""
+        return self.Sub(self.arange(self.size(x, -1)), self.unsqueeze(self.arange(self.size(x, -2)), 1))
+
+    def pad(self, x: Value, amounts: Sizes, axes: Sequence[int], value: Any = None, mode: str | None = None) -> Value:
+        """`amounts` has all the starts, then the ends. ONNX Runtime mishandles Pad's own `axes` after a Transpose."""
+        entries = self.entries(amounts)
+        every: list[Any] = [0] * 2 * rank(x)
+        for axis, before, after in zip(axes, entries, entries[len(axes) :], strict=False):
+            every[axis % rank(x)], every[rank(x) + axis % rank(x)] = before, after
+        return x if known(every) == [0] * len(every) else self.Pad(x, self.vector(every), value, mode=mode)

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from graphferry.graph import constant, op_name, subgraphs
 from graphferry.graph.contents import contents
 from graphferry.graph.editing import remove, replace
+from graphferry.graph.folding import fold
 from graphferry.graph.shapes import infer_node
-from graphferry.passes.folding import fold
 from graphferry.passes.matching import Rewriter, Rules, is_used
 
 _RANDOM = (

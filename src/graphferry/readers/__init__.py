@@ -8,7 +8,9 @@ import onnx_ir as ir
 from onnx import ModelProto
 
 from graphferry.errors import ModelError
-from graphferry.readers import foreign, onnx, paddle
+from graphferry.readers import foreign, mnn, onnx, paddle
+
+_SUFFIXES = (".onnx", ".mnn")
 
 
 def read(source: Any) -> ir.Model:
@@ -27,16 +29,18 @@ def read(source: Any) -> ir.Model:
 def _read_path(path: Path) -> ir.Model:
     if path.is_file() and not path.name.lower().endswith(".pdiparams.info"):  # A pickle, but part of a Paddle model.
         foreign.refuse(path)
+        if mnn.recognizes(path) or (path.suffix.lower() == ".mnn" and not onnx.recognizes(path)):
+            return mnn.read(path)
     if not (path.is_file() and onnx.recognizes(path)) and (files := paddle.locate(path)):
         model = paddle.read(files)
         model.meta["sources"] = list(files.paths)
         return model
     if path.is_dir():
-        found = sorted(f for f in path.iterdir() if f.suffix.lower() == ".onnx" and not f.name.startswith("._"))
+        found = sorted(f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and not f.name.startswith("._"))
         if len(found) > 1:
             raise ModelError(f"{path} holds several models; name one of {', '.join(file.name for file in found)}")
         if not found:
-            raise ModelError(f"{path} holds no Paddle or ONNX model")
+            raise ModelError(f"{path} holds no Paddle, MNN or ONNX model")
         return _read_path(found[0])
     if not path.is_file():
         raise ModelError(f"{path} is not a regular file" if path.exists() else f"{path} does not exist")

@@ -1,0 +1,1 @@
+"""The .mnn file format, which the reader and the writer share."""
