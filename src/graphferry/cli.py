@@ -15,7 +15,7 @@ _EXIT_CODES = "exit codes: 0 success, 1 error, 2 wrong usage, 3 the numbers diff
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="graphferry", description="Run and convert PaddlePaddle and ONNX models.", epilog=_EXIT_CODES
+        prog="graphferry", description="Run and convert PaddlePaddle, PyTorch and ONNX models.", epilog=_EXIT_CODES
     )
     parser.add_argument("--version", action="version", version=f"graphferry {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -26,7 +26,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--json", action="store_true", help="print the report as JSON")
         if takes_model:
             add(
-                "model", metavar="MODEL", help="a Paddle model (file, folder or prefix), an .onnx file or a .gfe engine"
+                "model",
+                metavar="MODEL",
+                help="a Paddle model (file, folder or prefix), or a .pt, .pt2, .onnx or .gfe file",
             )
             add("--input", metavar="IN.npz", help="the inputs, by name")
             add("--shape", action="append", default=[], metavar="NAME=DIMS", help="as in x=1:8x3x224x224; repeatable")

@@ -1,6 +1,8 @@
 """Example inputs: checking the user's, and making some up when there are none."""
 
+import importlib
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -39,11 +41,21 @@ def check_example(specs: Sequence[TensorSpec], example: Example, shapes: Mapping
     return {spec.name: _checked(spec, example[spec.name], shapes.get(spec.name)) for spec in specs}
 
 
+def host_array(given: Any) -> np.ndarray:
+    """Also takes a torch tensor, on any device and whether or not it needs a gradient."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(given, torch.Tensor):
+        return np.asarray(given)
+    if given.dtype == torch.bfloat16:  # NumPy's own types don't include it.
+        return given.float().numpy(force=True).astype(importlib.import_module("ml_dtypes").bfloat16)
+    return given.numpy(force=True)
+
+
 def _checked(spec: TensorSpec, given: Any, ranges: Ranges | None) -> np.ndarray:
     try:
-        array = np.asarray(given)
+        array = host_array(given)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"input {spec.name!r} must be an array in host memory: {error}") from error
+        raise InputError(f"input {spec.name!r} must be a torch tensor, or an array in host memory: {error}") from error
     array = spec.check(array)
     if ranges and any(not low <= size <= high for size, (low, high) in zip(array.shape, ranges, strict=True)):
         wanted = ", ".join(f"{low}:{high}" if low < high else str(low) for low, high in ranges)

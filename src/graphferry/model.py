@@ -58,7 +58,7 @@ class Model:
 
 
 def load(source: Any, example: Example | None = None, shapes: Mapping[str, str] | None = None) -> Model:
-    """Reads a Paddle or ONNX model from a file, a folder, a Paddle prefix or an onnx.ModelProto.
+    """Reads a model from a file, a folder, a Paddle prefix, an onnx.ModelProto, or a torch Module or ExportedProgram.
 
     `example` is typical input: a dict of arrays by name, or a tuple in input order. `shapes` gives sizes by input name,
     as in '1:8x3x32:1280x32:1280'; a dimension given as one size is fixed in the graph.
@@ -69,8 +69,10 @@ def load(source: Any, example: Example | None = None, shapes: Mapping[str, str] 
         graph, sources = clone(source.graph) if shapes else source.graph, source.sources
         declared = [spec.shape and ir.Shape(spec.shape) for spec in source.outputs]
         example, ranges = source.example if example is None else example, source.shapes
+        graph.meta.update(source.graph.meta)
     else:
-        graph, ranges = readers.read(source), {}
+        graph, ranges = readers.read(source, example, _parse_shapes(shapes or {})), {}
+        example = graph.meta.pop("example", example)
         sources = [Path(path).absolute() for path in graph.meta["sources"]]
         declared = graph.meta.get("declared_shapes") or [None] * len(graph.graph.outputs)
 
@@ -96,16 +98,20 @@ def parse_ranges(name: str, text: str) -> Ranges:
     return ranges
 
 
-def _apply_shapes(graph: ir.Model, shapes: Mapping[str, str]) -> dict[str, Ranges]:
+def _parse_shapes(shapes: Mapping[str, str]) -> dict[str, Ranges]:
     if not isinstance(shapes, Mapping):
         raise InputError("shapes must be a dict by input name, as in {'x': '1:8x3x224x224'}")
+    return {name: parse_ranges(name, text) for name, text in shapes.items()}
+
+
+def _apply_shapes(graph: ir.Model, shapes: Mapping[str, str]) -> dict[str, Ranges]:
     name_input_dims(graph.graph)
     values = {value.name: value for value in graph.graph.inputs}
     result = {}
-    for name, text in shapes.items():
+    for name, ranges in _parse_shapes(shapes).items():
         if name not in values:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(map(repr, values))}")
-        value, ranges = values[name], parse_ranges(name, text)
+        value, text = values[name], shapes[name]
         dims = [None] * len(ranges) if value.shape is None else list(value.shape)
         pairs = list(zip(dims, ranges, strict=False))
         if len(dims) != len(ranges) or any(

@@ -136,6 +136,8 @@ def _is_onnx_file(source: Any) -> bool:
 
 def _reference(source: Any, model: Model, threads: int | None) -> tuple[Run, str]:
     """The run that shares least with the one being checked, and its description."""
+    if eager := model.graph.meta.get("eager"):
+        return eager(), "the source in PyTorch"
     origin = model.sources[0] if model.sources and model.sources[0].is_file() else None
     with suppress(BackendError):  # ONNX Runtime may not know the file's opset.
         if _is_onnx_file(origin):

@@ -68,6 +68,13 @@ def attention(
     return g.MatMul(_cast_like(g, weights, v), v)
 
 
+@DECOMPOSITIONS(f"{DOMAIN}.Require")
+def require(g: Builder, x: ir.Value, holds: ir.Value) -> ir.Value:
+    """x, or an error if `holds` is false. ONNX has no assertion, so this asks for a shape that x can't take."""
+    padded = g.Concat(g.Shape(x), [1], axis=0)
+    return g.Squeeze(g.Reshape(x, g.Add(padded, g.Cast(g.Not(holds), to=ir.DataType.INT64)), allowzero=1), [-1])
+
+
 @DECOMPOSITIONS(f"{DOMAIN}.AdaptiveAveragePool")
 def adaptive_average_pool(
     g: Builder, x: ir.Value, sizes: ir.Value | None = None, *, output_size: Sequence[int] = ()

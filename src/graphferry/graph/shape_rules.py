@@ -103,6 +103,11 @@ def _matmul(a: Value, b: Value) -> Result:
     return a.dtype, [*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ())]
 
 
+@RULES(f"{DOMAIN}.Require")
+def _require(x: Value, holds: Value) -> Result:
+    return x.dtype, shape_of(x)
+
+
 @RULES(f"{DOMAIN}.Attention")
 def _attention(q: Value, k: Value, v: Value, bias: Value | None = None, **_: Any) -> Result:
     if any(x is not None and x.shape is None for x in (q, k, v, bias)):

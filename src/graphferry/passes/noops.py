@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphferry.graph import constant
+from graphferry.graph import DOMAIN, constant
 from graphferry.graph.dims import shape_of
 from graphferry.passes.matching import (
     Rewriter,
@@ -25,6 +25,11 @@ _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or":
 @RULES("Identity", "Concat", "Sum", "Mean", "Min", "Max")
 def single_input(g: Rewriter, node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if len(node.inputs) == 1 else None
+
+
+@RULES(f"{DOMAIN}.Require")
+def met_requirement(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    return node.inputs[0] if number(node.inputs[1]) else None
 
 
 @RULES("Dropout")

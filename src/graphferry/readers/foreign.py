@@ -5,7 +5,12 @@ from pathlib import Path
 
 from graphferry.errors import ModelError
 
-_EXPORT = "export the model for inference (paddle.jit.save or torch.onnx.export)"
+_EXPORT = "export the model for inference (paddle.jit.save or torch.export.save)"
+_CHECKPOINT = (
+    "is a PyTorch training checkpoint (a state_dict or a pickled module), which is never unpickled. "
+    "Build the model in Python and pass it to graphferry.load, "
+    "or save it with torch.export.save(torch.export.export(model, args), 'm.pt2')"
+)
 _TEXTS = {
     rb"(\xef\xbb\xbf)?version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "is an HTML or XML page; download the raw file instead",
@@ -13,7 +18,7 @@ _TEXTS = {
 _BINARIES = {
     rb"\Z": "is empty",
     rb"\x80[\x02-\x05]": f"is a pickle, such as a training checkpoint (.pdparams, state_dict); {_EXPORT}",
-    rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/|\.data/|code/)": f"is a PyTorch training checkpoint or archive; {_EXPORT}",
+    rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/|\.data/|code/)": _CHECKPOINT,
     rb"PK\x03\x04.{26}.{0,200}?\.npy": "is an .npz file of arrays, not a model",
     rb"\x93NUMPY": "is a NumPy array, not a model",
     rb"PK\x03\x04|\x1f\x8b|.{257}ustar": "is an archive; unpack it first",

@@ -14,6 +14,7 @@ from graphferry.backends.cuda.symbolic.integers import Int, ceil_div, maximum, m
 from graphferry.backends.cuda.symbolic.scalars import INT64, Scalar, below, masked
 from graphferry.backends.cuda.symbolic.tensors import Index, Tensor, replaced
 from graphferry.errors import InputError
+from graphferry.graph import DOMAIN
 
 UNBOUNDED = 2**31 - 1  # exporters write this, or more, for "to the end"
 
@@ -26,6 +27,13 @@ def axis_of(axis: int, rank: int) -> int:
 
 @op("Identity", host=True)
 def identity(lower: Lowering, x: Tensor) -> Tensor:
+    return x
+
+
+@op(f"{DOMAIN}.Require", sizes=(1,))
+def require(lower: Lowering, x: Tensor, holds: Tensor) -> Tensor:
+    if not lower.fixed(holds)[0]:
+        raise InputError("the inputs' sizes break this condition")
     return x
 
 
