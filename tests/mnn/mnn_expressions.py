@@ -49,11 +49,11 @@ def _sliced(F, x):
 
 
 def _blocks(F, x):
-    """MNN is right only for even padding and one image, and crops a packed tensor wrongly."""
+    """MNN is right only for even padding and one image, and moves a packed batch back wrongly."""
     block, edges = _ints(F, [2, 2]), _ints(F, [[1, 1], [1, 1]])
     batches = F.space_to_batch_nd(F.convert(F.reduce_sum(x, [0], True), F.NC4HW4), block, edges)
-    back = F.batch_to_space_nd(F.relu(batches), block, _ints(F, [[0, 0], [0, 0]]))
-    return [F.convert(batches, F.NHWC), F.convert(back, F.NHWC), F.space_to_depth(x, 2), F.depth_to_space(x, 2)]
+    back = F.batch_to_space_nd(F.relu(F.convert(batches, F.NHWC)), block, edges)
+    return [F.convert(batches, F.NHWC), back, F.space_to_depth(x, 2), F.depth_to_space(x, 2)]
 
 
 def _one_hot(F, x):
