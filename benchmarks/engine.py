@@ -1,13 +1,16 @@
-"""What an engine costs besides its kernels: loading a saved one, and serving sizes that it wasn't built for."""
+"""What an engine costs besides its kernels: a cold build, loading a saved one, and sizes that it wasn't built for."""
 
 import argparse
 import itertools
 import json
+import os
 import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,26 +26,30 @@ from cuda.bindings import driver
 driver.cuInit(0)
 driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(0)[1])
 began = time.perf_counter()
-import graphferry, numpy
-(output,) = graphferry.load_engine(sys.argv[1]).run(dict(numpy.load(sys.argv[2]))).values()
-seconds = time.perf_counter() - began
-numpy.save(sys.argv[3], output)
-print(json.dumps([seconds, sorted({"torch", "triton", "onnx"} & set(sys.modules))]))
+import graphferry, hashlib, numpy
+inputs, saved, *source = dict(numpy.load(sys.argv[1])), *sys.argv[2:]
+engine = graphferry.compile(*source, "cuda", "fp16", inputs) if source else graphferry.load_engine(saved)
+(output,) = engine.run(inputs).values()
+seconds, imported = time.perf_counter() - began, sorted({"torch", "triton", "onnx"} & set(sys.modules))
+if source:
+    engine.save(saved)
+print(json.dumps([seconds, imported, hashlib.sha256(output).hexdigest()]))
 """
-COMPARED_SIZES = [(640, 640), (1088, 1920), (160, 320)]
+COMPARED_SIZES = [(640, 640), (1088, 1920)]
 
 
-def loading(name: str, work: Path) -> None:
+def building_and_loading(name: str, work: Path) -> None:
+    """Each from CUDA's start to the first result, in a new process."""
     source, inputs, _ = materialise(name, 1, work)
-    files = [work / f"{name}-saved{suffix}" for suffix in (".gfe", ".npz", ".npy")]
-    with gf.compile(source, "cuda", "fp16", inputs, fixed_shapes(inputs)) as engine:
-        engine.save(files[0])
-        (wanted,) = engine.run(inputs).values()
-    np.savez(files[1], **inputs)
-    runs = [json.loads(subprocess.check_output([sys.executable, "-c", FRESH_PROCESS, *files])) for _ in range(3)]
-    seconds, imported = sorted(runs)[1]
-    same = np.array_equal(np.load(files[2]), wanted)
-    print(f"{name}: first result {seconds:.2f} s after CUDA's start; same bits {same}; imported {imported}", flush=True)
+    with tempfile.TemporaryDirectory(dir=work) as empty:
+        np.savez(Path(empty, "inputs.npz"), **inputs)
+        command = [sys.executable, "-c", FRESH_PROCESS, Path(empty, "inputs.npz"), Path(empty, "saved.gfe")]
+        run = partial(subprocess.check_output, env=os.environ | {"GRAPHFERRY_CACHE": empty})
+        building, _, wanted = json.loads(run([*command, source]))
+        loading, imported, got = sorted(json.loads(run(command)) for _ in range(3))[1]
+    print(
+        f"{name}: cold build {building:.1f} s; load {loading:.2f} s, importing {imported}; same bits: {got == wanted}"
+    )
 
 
 def _replay(engine: gf.Engine, image: np.ndarray) -> float:
@@ -87,13 +94,15 @@ def dynamic() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["resnet50", "bert", "dynamic"], help="models to load, or dynamic")
+    parser.add_argument(
+        "parts", nargs="*", default=["resnet50", "bert", "dynamic"], help="models to build and load, or dynamic"
+    )
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="keeps exports between runs")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     torch.set_grad_enabled(False)
     for part in options.parts:
-        dynamic() if part == "dynamic" else loading(part, options.work)
+        dynamic() if part == "dynamic" else building_and_loading(part, options.work)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,4 @@
-"""The benchmark's models. Each gives inputs, a torch module and a file for graphferry to read.
-
-torch is imported on use: every process that graphferry's compiler spawns imports the main module again, and so this
-one, which would add torch's start-up to the build time.
-"""
+"""The benchmark's models. Each gives inputs, a torch module and a file for graphferry to read."""
 
 import os
 import warnings
@@ -13,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from filelock import FileLock
+
+from graphferry.backends.cuda.cache import turn_on_gpu
 
 if TYPE_CHECKING:
     from torch import nn
@@ -160,13 +158,8 @@ def materialise(name: str, batch: int, work: Path, device: str = "cpu") -> tuple
             module = model.module(batch)
             model.export(module, inputs, stem)
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-            with gpu_turn(work):
+            with turn_on_gpu(0):
                 output = module.to(device)(*(torch.from_numpy(x).to(device) for x in inputs.values())).cpu()
             np.save(unfinished := stem.with_suffix(".part.npy"), output.numpy())
             unfinished.replace(expected)
     return model.source(stem), inputs, np.load(expected)
-
-
-def gpu_turn(work: Path) -> FileLock:
-    """Held round GPU work while cases prepare side by side: cuDNN and Inductor choose kernels by timing them."""
-    return FileLock(work / "gpu.lock")

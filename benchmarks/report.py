@@ -10,7 +10,7 @@ from typing import Any
 Row = dict[str, Any]
 HEADINGS = [
     *("Model", "Batch", "Precision", "Ours (us)", "Peer (us)", "Peer", "Ratio", "Error"),
-    *("Cold build (s)", "Host (us)", "Ours (MiB)", "Peer (MiB)"),
+    *("Host (us)", "Ours (MiB)", "Peer (MiB)"),
 ]
 PEERS = {"eager": "eager", "default": "torch.compile", "max-autotune-no-cudagraphs": "max-autotune"}
 
@@ -43,7 +43,6 @@ def line(row: Row) -> str:
             PEERS.get(peer.get("peer"), ""),
             "fault" if faults(row) else _number(ratio(row), ".2f"),
             _number(ours.get("error"), ".1e"),
-            _number(ours["build_s"] if ours.get("cold") else None, ".1f"),
             _number(ours.get("host_us"), ".1f"),
             *(_number(side.get("memory"), ".0f", 2**20) for side in (ours, peer)),
         ]

@@ -29,7 +29,6 @@ class Settings:
     work: Path
     peers: tuple[str, ...] = ("eager", "default")
     profiles: Path | None = None
-    cache: Path | None = None
 
 
 def _serve(side: str, settings: Settings, pipe: Connection) -> None:

@@ -105,7 +105,7 @@ class Source:
 
     def check(self, program: Program, inputs: list[np.ndarray]) -> Program:
         """A program that is within its precision's tolerance on this input."""
-        blank = any(x.size > 1 for x in inputs) and all((x == x.flat[:1]).all() for x in inputs)
+        blank = any(x.size > 1 for x in inputs) and all((x.ravel() == x.flat[:1]).all() for x in inputs)
         if blank and self._checks:
             self._warm_ups += 1
             self.unchecked = self._warm_ups < MOST_WARM_UPS

@@ -9,6 +9,7 @@ import hashlib
 import json
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, astuple
@@ -25,6 +26,7 @@ from graphferry.program import Program, Segment
 from graphferry.signature import TensorSpec
 
 FORMAT = 1
+PIECE = 1 << 18
 MODEL_FILES = ("model.onnx", "model.onnx.data")
 
 
@@ -106,7 +108,7 @@ class EngineFile:
             yield
         except OSError as error:
             raise ModelError(f"cannot read {self.path}: {error.strerror or error}") from error
-        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise ModelError(f"{self.path} is damaged, cut off, or not an engine file ({error})") from error
 
     def read_plans(self) -> list[plans.Plan]:
@@ -119,9 +121,16 @@ class EngineFile:
             "memory": [plans.Memory(**slot) for slot in fields["memory"]],
             "launches": [_launch(**launch) for launch in fields["launches"]],
             "binaries": {key: plans.Binary(read(f"{folder}/{key}"), *rest) for key, rest in fields["binaries"].items()},
-            "constants": np.frombuffer(read(f"{folder}/constants"), np.uint8),
+            "constants": self._array(f"{folder}/constants"),
         }
         return plans.Plan(**fields | built)
+
+    def _array(self, name: str) -> np.ndarray:
+        """In pieces, into NumPy's huge pages: one large read spends most of its time on page faults."""
+        data = np.empty(self._archive.getinfo(name).file_size, np.uint8)
+        with self._archive.open(name) as member:
+            count = sum(member.readinto(data[at : at + PIECE].data) for at in range(0, data.size, PIECE))  # type: ignore[attr-defined]
+        return data[:count]
 
     def extract_model(self, path: Path) -> None:
         """Writes the graph to `path`, which is named like the first of MODEL_FILES."""

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,7 +23,7 @@ from graphferry.errors import BackendError
 
 NARROW = 2**31 - 2**22  # below this, indices and a tile's overhang fit in int32
 CACHED_WEIGHTS = 12 << 20  # this much stays in L2 beside the activations
-BUDGET = 220  # candidates to compile for the tuner; kernels that run more often get more of them
+BUDGET = 200  # candidates to compile for the tuner; kernels that run more often get more of them
 SCALES = (0.1, 10, 100)  # a kernel with dynamic sizes is also tiled for these multiples of the sizes at hand
 
 
@@ -124,13 +125,21 @@ def _grouped(generator: Generator) -> dict[str, Group]:
 def _compile(generator: Generator, groups: list[Group], wanted: list[list[Config]]) -> dict[str, Binary]:
     """Leaves each group with the launches of its wanted and scaled configs, as far as they fit the GPU."""
     kernels = generator.trace.kernels
+
+    def write(count: int | None) -> list[Source]:
+        for group in groups:
+            for config, members in group.launches.items():
+                members += [generator.launch(kernels[n], config) for n in group.positions[len(members) : count]]
+        keys = {launch.binary for group in groups for members in group.launches.values() for launch in members}
+        return [generator.sources[key] for key in sorted(keys)]
+
     for group, configs in zip(groups, wanted, strict=True):
-        group.launches = {
-            config: group.launches.get(config) or [generator.launch(kernels[n], config) for n in group.positions]
-            for config in dict.fromkeys([*configs, *group.scaled.values()])
-        }
-    keys = {launch.binary for group in groups for members in group.launches.values() for launch in members}
-    binaries = compile_all([generator.sources[key] for key in sorted(keys)])
+        group.launches = {config: group.launches.get(config, []) for config in [*configs, *group.scaled.values()]}
+    # A group's layers nearly always share their code, so the first's is compiled while the others are written.
+    with ThreadPoolExecutor(1) as background:
+        first = background.submit(compile_all, write(1))
+        sources, binaries = write(None), first.result()
+    binaries |= compile_all([source for source in sources if source.key not in binaries])
     for group in groups:
         for config, members in list(group.launches.items()):
             if binaries[members[0].binary].shared_bytes > generator.target.shared_bytes:

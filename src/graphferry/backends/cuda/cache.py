@@ -1,9 +1,11 @@
 """Compiled kernels and tuning results on disk: private to the user, bounded in size, and safe to damage or delete."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -47,6 +49,16 @@ def write(name: str, content: bytes) -> None:
         with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
             file.write(_seal(name, content) + content)
         os.replace(file.name, folder() / name)
+
+
+@contextlib.contextmanager
+def turn_on_gpu(ordinal: int) -> Iterator[None]:
+    """Held while kernels are timed, which another process's timing would disturb."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            folder().mkdir(0o700, parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((folder().parent / f"gpu{ordinal}.lock").open("a")), fcntl.LOCK_EX)
+        yield
 
 
 def trim() -> None:

@@ -50,6 +50,7 @@ def main() -> None:
     os.dup2(2, 1)  # Whatever Triton prints must not get among the answers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    os.nice(10)  # These workers take every core, while other processes may be serving or timing kernels.
     triton_key()  # It hashes all of Triton: once here, not once in each worker.
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"TRITON_CACHE_DIR": scratch, "TRITON_DISABLE_LINE_INFO": "1"}  # Line info would hold paths.

@@ -33,11 +33,16 @@ class Attention(Kernel):
             return [Config((min(queries, 64), min(keys, 32)))]
         head = power_of_two(max(now(self.q.shape[-1]), now(self.v.shape[-1]), 16))
         busy = now(integers.product(self.shape[:-1])) > 64 * target.processors
-        tiles = [(128, 32, 4), (64, 64, 4), (128, 64, 8), (64, 32, 4), (64, 128, 4), (128, 64, 4), (128, 128, 8)]
-        if not busy:
-            tiles = [(64, 256, 4), (16, 256, 4), (64, 256, 8), (32, 256, 2), (64, 64, 4), (32, 256, 4), (16, 256, 8)]
+        if self.precision != "fp16":
+            tiles = [(64, 32, 4), (128, 32, 8), (64, 64, 4)] if busy else [(32, 128, 4), (16, 128, 4), (64, 64, 4)]
+        elif keys > 256:
+            tiles = [(64, 128, 4), (128, 64, 8), (64, 64, 4), (128, 64, 4), (128, 128, 8), (32, 128, 4)]
+        elif busy:
+            tiles = [(128, 32, 4), (64, 64, 4), (128, 64, 8), (64, 32, 4), (128, 64, 4)]
+        else:
+            tiles = [(64, 256, 4), (64, 64, 4), (32, 256, 2), (64, 128, 4), (16, 256, 4)]
         widest = max(16, (1 << 16) // (head * self.q.dtype.itemsize * (1 if keys <= 128 else 2)))
-        found = [Config((min(m, queries), min(n, keys, widest)), warps, 3) for m, n, warps in tiles]
+        found = [Config((min(m, queries), min(n, keys, widest)), warps, 3 if n < 128 else 2) for m, n, warps in tiles]
         return list(dict.fromkeys([*found, Config((16, 16))]))
 
     def write(self, out: Emitter, config: Config, target: Target) -> Int:
@@ -50,18 +55,17 @@ class Attention(Kernel):
         *head, tile = out.block(*grid)
         m, e = out.lanes("m", height, "[:, None]", tile, queries), out.lanes("e", wide, "[None, :]", 0, values)
         across, down = out.lanes("da", deep, "[None, :]"), out.lanes("db", deep, "[:, None]")
-        key_columns, key_rows = out.lanes("sa", width, "[None, :]"), out.lanes("sb", width, "[:, None]")
-
         q = out.tile(self.q.at((*head, m, across)), dtype, (height, deep), (across, depth))
         out.line(f"result = tl.zeros({(height, wide)}, tl.float32)")
         out.line(f"total = tl.zeros({(height, 1)}, tl.float32)")
         out.line(f'peak = tl.full({(height, 1)}, float("-inf"), tl.float32)')
-        with out.loop("step", ceil_div(keys, width)) as step:
-            column, row = step * width + key_columns, step * width + key_rows
-            k = out.tile(self.k.at((*head, column, down)), dtype, (deep, width), (column, keys), (down, depth))
-            v = out.tile(self.v.at((*head, row, e)), dtype, (width, wide), (row, keys))
-            out.line(f"products = {dot(q, k, None, self.precision, truncates)}")
-            scores, factor = out.named("products", FLOAT32, "m", "sa"), math.log2(math.e)
+
+        def attend(name: str, start: Int, count: int, first: bool) -> None:
+            column, row = (start + out.lanes(name + shape, count, shape) for shape in ("[None, :]", "[:, None]"))
+            k = out.tile(self.k.at((*head, column, down)), dtype, (deep, count), (column, keys), (down, depth))
+            v = out.tile(self.v.at((*head, row, e)), dtype, (count, wide), (row, keys))
+            out.line(f"{name} = {dot(q, k, None, self.precision, truncates)}")
+            scores, factor = out.named(name, FLOAT32, "m", name + "[None, :]"), math.log2(math.e)
             if self.bias is None and self.scale > 0:  # The scale then rides on the exponential's own multiply.
                 factor *= self.scale
                 exponent = f"{{0}} * {factor} - level * {factor}"
@@ -71,12 +75,20 @@ class Attention(Kernel):
             tile_scores = out.value(scalars.masked(scores, [scalars.below(column, keys)], float("-inf")))
             out.line(f"higher = tl.maximum(peak, tl.max({tile_scores}, 1, keep_dims=True))")
             out.line('level = tl.where(higher == float("-inf"), 0.0, higher)')
-            out.line(f"weights = tl.exp2({exponent.format(tile_scores)})")
+            out.line(f"{name} = tl.exp2({exponent.format(tile_scores)})")
             out.line(f"decay = tl.exp2({exponent.format('peak')})")
-            out.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)")
+            out.line(f"total = total * decay + tl.sum({name}, 1, keep_dims=True)")
             out.line("peak = higher")
-            weights = f"weights.to({storage_type(dtype)})"
-            out.line(f"result = {dot(weights, v, None if step == 0 else 'result * decay', self.precision, truncates)}")
+            weights = f"{name}.to({storage_type(dtype)})"
+            out.line(f"result = {dot(weights, v, None if first else 'result * decay', self.precision, truncates)}")
+
+        # Keys that don't fill a tile go first, in a narrower one, so that the loop needs no masks.
+        spare = keys % width if isinstance(keys, int) and keys > width else 0
+        if spare:
+            attend("rest", keys - spare, max(16, power_of_two(spare)), first=True)
+            out.sections.append([])
+        with out.loop("step", ceil_div(keys - spare, width)) as step:
+            attend("scores", step * width, width, first=step == 0 and not spare)
         out.line("result = result * (1.0 / total)")
         if self.zero_nan:
             out.line("result = tl.where(total > 0, result, 0.0)")

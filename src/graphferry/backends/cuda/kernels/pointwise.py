@@ -28,9 +28,10 @@ class Pointwise(Kernel):
         def cost(config: Config) -> float:
             # Wide lanes and shared taps save instructions, but only many warps hide latency.
             each = config.tile[0] // 128
-            work = loads * (2 + each) * (0.5 + 0.5 * config.unroll) + 6 * each * config.unroll
+            fetched = loads + (config.unroll - 1) * loads**0.5
+            work = fetched * (2 + each) + (loads / 2 + 6) * each * config.unroll
             warps = size / (32 * each * config.unroll) / (4 * target.processors)
-            return work * (1.5 + warps) * (1 + (each * config.unroll * loads > 1000))
+            return work * (1.5 + warps) * (1 + (each * config.unroll * loads > 3200))
 
         unrolls = self._unrolls() if loads > WINDOW_LOADS else [1]
         ranked = sorted((Config((128 * each,), unroll=u) for each in (8, 4, 2, 1) for u in unrolls), key=cost)

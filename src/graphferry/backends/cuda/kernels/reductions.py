@@ -48,7 +48,7 @@ class Rows(_Tiled):
         if not self.contiguous:
             return [Config((min(most, max(16, 1024 // width)), width), 8 if width > 256 else 4)]
         busy = rows * width > target.processors * 8192
-        shapes = [(2048, 4), (4096, 4), (1024, 4)] if busy else [(512, 4), (256, 1), (1024, 8)]
+        shapes = [(2048, 4), (4096, 4), (1024, 4)] if busy else [(1024, 8), (512, 4), (256, 1)]
         heights = [(min(most, max(1, size // width)), warps) for size, warps in shapes]
         return list(dict.fromkeys(Config((h, width), min(16, max(w, width // 512))) for h, w in heights))
 

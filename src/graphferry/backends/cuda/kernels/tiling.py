@@ -63,11 +63,15 @@ def _candidates(problem: Problem, target: Target) -> Iterator[Config]:
         sums = height * width * (2 if problem.precision == "fp32" else 1)  # float32 values in registers
         if sums > 160 * 256 or stride * problem.itemsize > 512 or (width not in SIDES and (split > 1 or height < 64)):
             continue
+        if (
+            problem.precision == "fp32" and sums > 1 << 14 and height < 128
+        ):  # Two warp groups would split the same rows.
+            continue
         steps = -(-problem.depth // (stride * split))
         few = problem.blocks(height, width, split) <= 2 * target.processors
         if split > 1 and ((split - 1) * steps * stride >= problem.depth or not few or sums * split > 1 << 16):
             continue
-        either = sums == 1 << 14 or (problem.precision != "fp16" and height == 128)
+        either = height >= 128 and (sums == 1 << 14 or problem.precision != "fp16")
         for warps in (8,) if sums > 1 << 14 else (4, 8) if either else (4,):
             stages = range(min(steps + 1, 8 if few else 4), 2, -1) if steps > 1 else (1,)
             piped = [Config(tile, warps, count, split) for count in stages]
@@ -90,17 +94,21 @@ def _cost(problem: Problem, config: Config, target: Target) -> float:
     steps, fp32 = -(-problem.depth // (stride * config.split)), problem.precision == "fp32"
     share = problem.blocks(height, width, config.split) / target.processors
     waves, shared = math.ceil(share), _shared_bytes(problem, config)
-    together = max(1, min(waves, 8, target.shared_bytes // shared, 65536 // (height * width + 1280 * config.warps)))
+    registers = height * width * (1 + fp32) + 1280 * config.warps
+    together = max(1, min(waves, 8, target.shared_bytes // shared, 65536 // registers))
 
-    loading = steps * stride * (height + width) * problem.itemsize / 150e3
-    loading *= (1.2 if problem.run % stride and problem.run != problem.depth else 1) * (1.2 if config.unroll > 1 else 1)
-    passes = {"fp16": 1, "tf32": 2.6, "fp32": 6}[problem.precision] * (1 if height >= 64 else 4)
-    computing = steps * stride * height * (width + (40 if width in SIDES else 60)) * passes / 5e6
-    storing = height * width * problem.itemsize / 60e3
-    busy = max(1, (waves + share) / 2) * (max(loading, computing) + 0.25 * min(loading, computing) + storing)
+    step_bytes = stride * (height + width) * problem.itemsize
+    scattered = problem.run % stride and problem.run != problem.depth
+    loading = steps * step_bytes / 175e3 * (1.4 if scattered else 1) * (1.3 if config.stages == 1 else 1)
+    passes, step = {"fp16": (1, 0.14), "tf32": (2.2, 0.2), "fp32": (4, 0.48)}[problem.precision]
+    passes *= (4 if height < 64 else 1) * (1.7 if fp32 and height * (width + stride) >= 3072 * config.warps else 1)
+    computing = steps * stride * height * (width + (30 if width in SIDES else 80)) * passes / 4.6e6
+    storing = height * width * problem.itemsize / 63e3
+    busy = max(1, 0.6 * waves + 0.4 * share) * (max(loading, computing) + 0.3 * min(loading, computing) + storing)
 
-    step = 0.12 * (1 + fp32) + 1.0 / max(config.stages, 2 * config.unroll) ** 2
-    latency = math.ceil(waves / together) * (0.5 + steps * step + height * width / (3000 * config.warps))
-    joining = 1.5 + config.split * height * width / 12.5e3 if config.split > 1 else 0
-    crowding = 0.4 * (shared / target.shared_bytes * together * min(share, 1) + min(share, 2))
+    step += 1.0 / max(config.stages, 2 * config.unroll) ** 2
+    ends = 0.4 + step_bytes / 110e3 + height * width / (6000 * config.warps)
+    latency = math.ceil(waves / together) * (ends + steps * step)
+    joining = 1 + config.split * height * width / 18e3 if config.split > 1 else 0
+    crowding = 0.45 * shared / target.shared_bytes * together * min(share, 1) + 0.25 * min(share, 2)
     return (busy**1.4 + latency**1.4) ** (1 / 1.4) + joining + crowding

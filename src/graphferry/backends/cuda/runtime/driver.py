@@ -147,19 +147,21 @@ class Gpu:
     def record(self, calls: Sequence[Call]) -> Graph:
         return Graph(self, calls)
 
-    def time(self, calls: Sequence[Call], rounds: int = 3) -> float:
-        """Median microseconds for the calls as one graph, launched back to back."""
-        graph, events = self.record(calls), [check(cu.cuEventCreate(0)) for _ in range(rounds + 1)]
-        stream = self.new_stream(graph)
-        for event in events:
-            for _ in range(3):
-                graph.launch(stream)
-            check(cu.cuEventRecord(event, stream))
+    def time(self, entrants: Sequence[Sequence[Call]], rounds: int = 3) -> list[float]:
+        """Median microseconds for each list of calls, as one graph. They take turns, because clocks drift."""
+        graphs, spans = [self.record(calls) for calls in entrants], []
+        stream = self.new_stream(graphs[0])
+        for graph in graphs * rounds:
+            spans.append([check(cu.cuEventCreate(0)) for _ in range(2)])
+            for launches, event in enumerate(spans[-1], 1):  # One to warm up, then two that count.
+                for _ in range(launches):
+                    graph.launch(stream)
+                check(cu.cuEventRecord(event, stream))
         self.wait(stream)
-        times = [check(cu.cuEventElapsedTime(a, b)) * 1e3 / 3 for a, b in itertools.pairwise(events)]
-        for event in events:
+        times = [check(cu.cuEventElapsedTime(*span)) * 1e3 / 2 for span in spans]
+        for event in itertools.chain(*spans):
             cu.cuEventDestroy(event)
-        return statistics.median(times)
+        return [statistics.median(times[n :: len(graphs)]) for n in range(len(graphs))]
 
 
 open_gpu = cache(Gpu)

@@ -252,5 +252,5 @@ class Executor:
         launches = [launch.at(sizes) for launch in plan.launches]
         with self.device, Workspace(self.device).staged(plan, sizes, inputs, launches) as call:
             calls = [call(launch) for launch in launches]
-            totals = [0.0, *(self.device.time(calls[: n + 1]) for n in range(len(calls)))]
+            totals = [0.0, *(self.device.time([calls[: n + 1] for n in range(len(calls))], 5) if calls else ())]
         return [(x.label, x.nodes, b - a) for x, (a, b) in zip(launches, itertools.pairwise(totals), strict=True)]

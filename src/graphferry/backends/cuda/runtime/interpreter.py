@@ -3,9 +3,9 @@
 import ctypes
 import json
 import threading
-import time
+import timeit
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,5 @@ class Interpreter:
     def record(self, calls: Sequence[Call]) -> Graph:
         return Graph(calls)
 
-    def time(self, calls: Sequence[Call], rounds: int = 1) -> float:
-        began = time.perf_counter()
-        self.record(calls).launch(0)
-        return (time.perf_counter() - began) * 1e6
+    def time(self, entrants: Sequence[Sequence[Call]], rounds: int = 1) -> list[float]:
+        return [timeit.timeit(partial(self.record(calls).launch, 0), number=1) * 1e6 for calls in entrants]
