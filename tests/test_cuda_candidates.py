@@ -45,8 +45,9 @@ def check_candidates(case, precision, target, monkeypatch):
         nonlocal most
         configs = kernel.configs(now, target)
         most = max(most, len(configs))
-        return [configs[tried % len(configs)]]
+        return [configs[tried % len(configs)], *configs]  # The others serve if it needs too much shared memory.
 
+    monkeypatch.setenv("GRAPHFERRY_TUNE", "0")
     monkeypatch.setattr(building, "_configs", one_each)
     while tried < most:
         check(case, "cuda", precision)
