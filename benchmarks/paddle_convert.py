@@ -56,10 +56,8 @@ def report(name, source, scratch, repeats=3, peer=None):
             measure(peer, "-c", PEER, *files.paths, target, cwd=scratch, check=False)[0] for _ in range(repeats)
         )
         other = f"{seconds:.1f} s" + ("" if target.exists() else ", no file")
-    print(
-        f"| {name} | {weights:.0f} MB | {inside:.2f} s | {whole:.2f} s | {peak:.0f} MB | {1.5 * weights + 200:.0f} MB | {other} |",
-        flush=True,
-    )
+    memory = f"{peak:.0f} MB | {1.5 * weights + 200:.0f} MB"
+    print(f"| {name} | {weights:.0f} MB | {inside:.2f} s | {whole:.2f} s | {memory} | {other} |", flush=True)
 
 
 def main():

@@ -80,9 +80,9 @@ def test_loop_of_floats_runs_in_float16(case, kind, recorded, tmp_path):
 
 def test_every_op_of_the_peers_is_in_the_table(test_data, recorded):
     names = {name for path in test_data.glob("ops/paddle*.txt") for name in path.read_text().split()}
-    saved = set()
-    for case, kind in ((case, kind) for case in TABLE + table_math.RANDOM for kind in case.formats):
-        saved |= op_names(recorded(case, kind))
+    saved = set().union(
+        *(op_names(recorded(case, kind)) for case in TABLE + table_math.RANDOM for kind in case.formats)
+    )
     assert len(names) == 251
     assert {name for name in names if paddle.support().get(name, "missing")} == set()
     assert names - saved == set()

@@ -1,5 +1,6 @@
 """A case is an expression in Paddle's API, and the inputs x, y, z, u and v that it takes."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -77,5 +78,5 @@ pir, legacy = partial(both, formats=("pir",)), partial(both, formats=("legacy",)
 
 
 def each(codes, *inputs, make=both, **options):
-    """One case for each line."""
-    return [make(code.strip(), *inputs, **options) for code in codes.strip().splitlines()]
+    """One case for each line. A line that ends in a comma goes on in the next."""
+    return [make(code.strip(), *inputs, **options) for code in re.sub(r",\n +", ", ", codes).strip().splitlines()]

@@ -80,10 +80,8 @@ def interpolation(r):
         ]
     )
     corners = mode != "nearest" and r.random() < 0.4
-    return (
-        f"F.interpolate(x, {size}, mode={mode!r}, align_corners={corners}, align_mode={r.randint(0, 1)}, data_format={layout!r})",
-        x,
-    )
+    options = f"align_corners={corners}, align_mode={r.randint(0, 1)}, data_format={layout!r}"
+    return f"F.interpolate(x, {size}, mode={mode!r}, {options})", x
 
 
 def padding(r):

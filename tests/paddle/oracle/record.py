@@ -1,4 +1,4 @@
-"""Saves cases with the Paddle that runs this, and records what it returns for the saved files. Reads jobs from stdin."""
+"""Saves the cases on stdin with the Paddle that runs this, and records what it returns for the saved files."""
 
 import json
 import os

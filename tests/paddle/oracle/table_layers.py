@@ -12,16 +12,19 @@ CASES = [
         f"""
         F.conv2d(x, weight(6, 2, 3, 2), weight(6), 2, [1, 0, 2, 1], 1, 2), F.conv2d(x, weight(4, 1, 3, 3), groups=4)
         F.conv2d(x, weight(3, 4, 3, 4), None, 2, "SAME"), F.conv2d(x, weight(3, 4, 3, 3), None, 1, "VALID", 2)
-        F.conv2d_transpose(x, weight(4, 3, 3, 3), weight(3), 2, 1, 1), F.conv2d_transpose(x, weight(4, 1, 2, 2), stride=2, groups=4)
+        F.conv2d_transpose(x, weight(4, 3, 3, 3), weight(3), 2, 1, 1),
+            F.conv2d_transpose(x, weight(4, 1, 2, 2), stride=2, groups=4)
         F.conv2d_transpose(x, weight(4, 3, 3, 3), None, 2, 1, output_size=P.shape(x)[2:] * 2)
         F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 3, 2, 1, True, False)
         F.max_pool2d(x, 2, 2, 1, ceil_mode=True), F.max_pool2d(x, 3, 2, "SAME"), F.max_pool2d(x, 3, 2, 1, True)
         F.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, [11, 2])
         F.adaptive_max_pool2d(x - 9, 3), F.adaptive_max_pool2d(x, [2, 5], True), F.adaptive_max_pool2d(x, 1)
-        F.batch_norm(x, {STATISTICS}, epsilon=1e-3), F.instance_norm(x, weight=weight(4), bias=weight(4)), F.instance_norm(x)
+        F.batch_norm(x, {STATISTICS}, epsilon=1e-3), F.instance_norm(x, weight=weight(4), bias=weight(4)),
+            F.instance_norm(x)
         nn.GroupNorm(2, 4, 1e-3)(x), nn.GroupNorm(4, 4, weight_attr=False, bias_attr=False)(x)
         F.interpolate(x, scale_factor=2), F.interpolate(x, [9, 5]), F.interpolate(x, scale_factor=[1.7, 0.6])
-        F.interpolate(x, scale_factor=2, mode="bilinear"), F.interpolate(x, [5, 11], mode="bilinear", align_corners=True)
+        F.interpolate(x, scale_factor=2, mode="bilinear"),
+            F.interpolate(x, [5, 11], mode="bilinear", align_corners=True)
         F.interpolate(x, [9, 5], mode="bicubic"), F.interpolate(x, scale_factor=1.5, mode="bicubic", align_corners=True)
         F.interpolate(F.conv2d(x, weight(4, 4, 3, 3), None, 2), P.shape(x)[2:], mode="bilinear") + x
         F.interpolate(x[..., ::2], [P.shape(x)[2], P.shape(x)[3]]), F.interpolate(x, [3, 3], mode="area")
@@ -39,7 +42,8 @@ CASES = [
         F.conv2d_transpose(x, weight(4, 3, 3, 3), None, 2, data_format="NHWC"), F.adaptive_avg_pool2d(x, 3, "NHWC")
         F.batch_norm(x, {STATISTICS}, data_format="NHWC"), nn.GroupNorm(2, 4, data_format="NHWC")(x)
         F.layer_norm(x, 4, weight(4), weight(4)), F.layer_norm(x / 30, 4, epsilon=1e-3)
-        F.interpolate(x, [5, 9], mode="bilinear", data_format="NHWC"), F.pad(x, [1, 2, 3, 0], "reflect", data_format="NHWC")
+        F.interpolate(x, [5, 9], mode="bilinear", data_format="NHWC"),
+            F.pad(x, [1, 2, 3, 0], "reflect", data_format="NHWC")
         """,
         LAST,
     ),
@@ -67,10 +71,13 @@ CASES = [
     both(f"F.batch_norm(x, {STATISTICS}), nn.GroupNorm(1, 4)(x)", MATRIX),
     *each(
         f"""
-        F.conv3d(x, weight(3, 4, 2, 3, 3), weight(3), [1, 2, 2], 1), F.conv3d_transpose(x, weight(4, 2, 2, 3, 3), None, 2, 1)
-        F.max_pool3d(x, 2), F.avg_pool3d(x, 3, 2, 1), F.adaptive_avg_pool3d(x, [2, 3, 3]), F.batch_norm(x, {STATISTICS}, data_format="NCDHW")
+        F.conv3d(x, weight(3, 4, 2, 3, 3), weight(3), [1, 2, 2], 1),
+            F.conv3d_transpose(x, weight(4, 2, 2, 3, 3), None, 2, 1)
+        F.max_pool3d(x, 2), F.avg_pool3d(x, 3, 2, 1), F.adaptive_avg_pool3d(x, [2, 3, 3]),
+            F.batch_norm(x, {STATISTICS}, data_format="NCDHW")
         F.max_pool3d(x, 3, 2, 1, True), F.adaptive_max_pool3d(x, 3, True)
-        F.interpolate(x, [3, 9, 5], mode="trilinear", data_format="NCDHW"), F.interpolate(x, scale_factor=2, data_format="NCDHW")
+        F.interpolate(x, [3, 9, 5], mode="trilinear", data_format="NCDHW"),
+            F.interpolate(x, scale_factor=2, data_format="NCDHW")
         """,
         VOLUME,
     ),
@@ -155,15 +162,16 @@ CASES = [
         f32("n", 1, "H", "W"),
     ),
     legacy(
-        "raw('anchor_generator', 'Anchors Variances', Input=x, anchor_sizes=[32.0, 64.0], aspect_ratios=[0.5, 1.0, 2.0], "
-        "variances=[0.1, 0.1, 0.2, 0.2], stride=[16.0, 8.0], offset=0.5)",
+        "raw('anchor_generator', 'Anchors Variances', Input=x, anchor_sizes=[32.0, 64.0], "
+        "aspect_ratios=[0.5, 1.0, 2.0], variances=[0.1, 0.1, 0.2, 0.2], stride=[16.0, 8.0], offset=0.5)",
         IMAGE,
     ),
     pir("C.anchor_generator(x, [32.0, 64.0], [0.5, 1.0, 2.0], [0.1, 0.1, 0.2, 0.2], [16.0, 8.0], 0.5)", IMAGE),
     *each(
         """
         V.box_coder(x, x / 9 + 1, y[0]), V.box_coder(x, [0.1, 0.1, 0.2, 0.2], x[:3] + 1, box_normalized=False)
-        V.box_coder(x, x / 30, y, "decode_center_size"), V.box_coder(x, [0.1, 0.1, 0.2, 0.2], y, "decode_center_size", False, 1)
+        V.box_coder(x, x / 30, y, "decode_center_size"),
+            V.box_coder(x, [0.1, 0.1, 0.2, 0.2], y, "decode_center_size", False, 1)
         V.nms(x, 0.2), V.nms(x, 0.1, y[0, :, 0])
         """,
         f32("m", 4, low=0, high=9, boxes=True),
@@ -181,7 +189,8 @@ CASES = [
     ),
     both("V.deform_conv2d(x, y, weight(6, 4, 3, 3), padding=1)", IMAGE, f32("n", 18, "h", "w")),
     both(
-        "V.deform_conv2d(x, y[..., ::2, :], weight(6, 2, 3, 1), weight(6), [2, 1], [2, 0], [2, 1], 2, 2, z[..., ::2, :])",
+        "V.deform_conv2d(x, y[..., ::2, :], weight(6, 2, 3, 1), weight(6), [2, 1], [2, 0], [2, 1], 2, 2, "
+        "z[..., ::2, :])",
         *(IMAGE, f32("n", 12, "h", "w"), f32("n", 6, "h", "w")),
     ),
     *each(
@@ -229,8 +238,10 @@ CASES = [
         """
         raw("fake_quantize_dequantize_abs_max", "Out _OutScale", X=x, bit_length=8)
         raw("fake_channel_wise_quantize_dequantize_abs_max", "Out _OutScale", X=x, bit_length=8, quant_axis=1)
-        raw("fake_quantize_dequantize_moving_average_abs_max", "Out _OutScale", X=x, InScale=weight(1, low=1, high=2), is_test=True)
-        raw("fake_quantize_moving_average_abs_max", "Out _OutScale", X=x, InScale=weight(1, low=1, high=2), is_test=True)
+        raw("fake_quantize_dequantize_moving_average_abs_max", "Out _OutScale", X=x, InScale=weight(1, low=1, high=2),
+            is_test=True)
+        raw("fake_quantize_moving_average_abs_max", "Out _OutScale", X=x, InScale=weight(1, low=1, high=2),
+            is_test=True)
         raw("fake_dequantize_max_abs", X=x, Scale=weight(1), max_range=127.0)
         """,
         IMAGE,

@@ -100,12 +100,14 @@ CASES = [
     *each(
         """
         P.add_n([x, y, x]), P.lerp(x, y, 0.3), P.where(x > 0, x, y), P.where(x > 0, x[0], y[:, :1])
-        P.isclose(x, y, 0.5, 0.3), P.heaviside(x.floor(), y), x.diagonal(1, 1, 2), x.trace(-1), P.diag(x[0, 0], -2, 9), P.diag(x[0], 1)
+        P.isclose(x, y, 0.5, 0.3), P.heaviside(x.floor(), y), x.diagonal(1, 1, 2), x.trace(-1), P.diag(x[0, 0], -2, 9),
+            P.diag(x[0], 1)
         P.masked_fill(x, y > 0, 2.0), P.equal_all(x, y), P.equal_all(x, x)
         P.dist(x, y), P.dist(x, y, 1), P.dist(x, y, 0), P.dist(x, y, inf), P.dist(x, y, -inf), P.dist(x, y, 3.5)
         P.matmul(x, y, transpose_y=True), P.matmul(x, y, transpose_x=True), P.bmm(x, y.transpose([0, 2, 1]))
         P.matmul(x, y[0, 0]), P.matmul(x[0, :, 0], y), P.mv(x[0], y[0, 0]), P.dot(x[0], y[0]), P.dot(x[0, 0], y[0, 0])
-        P.einsum("bij,bkj->bik", x, y), P.einsum("...j,...j->...", x, y), P.einsum("bij->ji", x), P.einsum("bij,bik", x, y)
+        P.einsum("bij,bkj->bik", x, y), P.einsum("...j,...j->...", x, y), P.einsum("bij->ji", x),
+            P.einsum("bij,bik", x, y)
         P.addmm(weight(3), x[0], y[0].T, 0.5, 2.0), F.linear(x.transpose([0, 2, 1]), weight(3, 4), weight(4))
         """,
         X,
@@ -126,7 +128,8 @@ CASES = [
     ),
     *each(
         """
-        C.norm(x, 1, 1e-3, False)[0], C.mean_all(x), C.squared_l2_norm(x), C.shape(x), C.shape64(x), C.assign_out_(x * 2, x + 1)
+        C.norm(x, 1, 1e-3, False)[0], C.mean_all(x), C.squared_l2_norm(x), C.shape(x), C.shape64(x),
+            C.assign_out_(x * 2, x + 1)
         C.full_batch_size_like(x, [4, -1], P.pir.core.DataType.FLOAT32, 2.5, 0, 1, P.CPUPlace())
         """,
         X,
@@ -148,7 +151,8 @@ CASES = [
     *each(
         """
         P.sum(x, 1, "float64"), P.var(x, 1), P.std(x), P.numel(x), P.shape(x), P.is_empty(x)
-        [P.linalg.norm(x, p, 1) for p in (0, 1, 2, 3, inf, -inf)], P.linalg.norm(x), P.linalg.norm(x, "fro", [1, 2], True)
+        [P.linalg.norm(x, p, 1) for p in (0, 1, 2, 3, inf, -inf)], P.linalg.norm(x),
+            P.linalg.norm(x, "fro", [1, 2], True)
         F.normalize(x), F.cosine_similarity(x, x.flip(2))
         x.argmax(), x.argmax(1), x.argmin(-1, True), x.argmin(keepdim=True), x.argmax(0, dtype="int32")
         x.argsort(), x.argsort(1, True), x.sort(0), P.kthvalue(x, 2, 1)

@@ -26,7 +26,8 @@ CASES = [
         F.pad(x, [1, 0, 0, 2, 3, 1], value=1.5), F.pad(x, [1, 2], "reflect", data_format="NCL")
         x[1], x[-1], x[:, 1:-1], x[..., -3:], x[0, 2, 1], x[:, None, 2], x[:, 9:], x[-1, -1, -1]
         x[::-1], x[:, ::2], x[:, 4:1:-1, ::3], x[0, ::-2], x[..., -2::-3], x[:, :-3:-1]
-        x[:, P.shape(x)[0]], x[..., 1 : P.shape(x)[0] + 1], x[:, P.shape(x)[0] - 3], P.strided_slice(x, [2], [7], [1], -P.shape(x)[:1])
+        x[:, P.shape(x)[0]], x[..., 1 : P.shape(x)[0] + 1], x[:, P.shape(x)[0] - 3],
+            P.strided_slice(x, [2], [7], [1], -P.shape(x)[:1])
         P.concat([P.shape(x)[:1], P.shape(x)[2].unsqueeze(0)]), P.crop(x, [1, 2, -1], [1, 3, 0])
         x[:, [0, 2]], x[[0, 1], [3, 4]], x[x > 0], x[x[:, 0, 0] > -9], x[[0, 1], :, [3, 4]]
         P.nonzero(x > 1), P.nonzero(x > 9), P.masked_select(x, x > 0)
@@ -52,7 +53,8 @@ CASES = [
         make=legacy,
     ),
     legacy(
-        "[raw(kind, X=[x, -x * x], start_index=1, length=n) for kind in ('partial_concat', 'partial_sum') for n in (2, -1)]",
+        "[raw(kind, X=[x, -x * x], start_index=1, length=n) "
+        "for kind in ('partial_concat', 'partial_sum') for n in (2, -1)]",
         f32("n", 6),
     ),
     *(
@@ -70,7 +72,8 @@ CASES = [
     *each(
         """
         F.pixel_shuffle(x, 2), F.channel_shuffle(x, 4), F.maxout(x, 2)
-        F.pad(x, P.to_tensor([1, 2, 0, 3], "int32")), F.pad(x, [2, 1, 1, 3], "circular"), F.pad(x, [2, 0, 0, 1], "replicate")
+        F.pad(x, P.to_tensor([1, 2, 0, 3], "int32")), F.pad(x, [2, 1, 1, 3], "circular"),
+            F.pad(x, [2, 0, 0, 1], "replicate")
         F.unfold(x, 3), F.unfold(x, [2, 3], [2, 1], [1, 0, 2, 1], [1, 2])
         F.temporal_shift(P.concat([x, x * 2]), 2), F.temporal_shift(P.concat([x, -x, x * 2]), 3, 0.2)
         """,

@@ -11,7 +11,8 @@ QUICK = [
     whole("networks.classifier('LeNet', x)", f32("n", 1, 28, 28)),
     whole("networks.Encoder()", i64("n", "m", low=0, high=50)),
 ]
-_ANY_SIZE = "resnet18 resnext50_32x4d wide_resnet50_2 vgg11 mobilenet_v1 mobilenet_v2 mobilenet_v3_small densenet121 squeezenet1_1"
+_ANY_SIZE = """resnet18 resnext50_32x4d wide_resnet50_2 vgg11 mobilenet_v1 mobilenet_v2 mobilenet_v3_small densenet121
+    squeezenet1_1"""
 SLOW = [
     *(whole(f"networks.classifier({name!r}, x)", IMAGE) for name in _ANY_SIZE.split()),
     *(

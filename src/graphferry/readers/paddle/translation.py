@@ -138,11 +138,11 @@ def _translate(program: Program, weights: dict[str, np.ndarray], open_axes: dict
     rewritten = set() if program.is_pir else set(assigned(program.block))
 
     for name, variable in program.inputs:
-        declared, opened = scope.declared(variable), open_axes.get(name, ())
+        declared, opened = scope.declared(variable), open_axes.get(name, [])
         if declared.dtype is None or declared.dims is None or variable in program.lists:
             raise ModelError(printable(f"input '{name}' is not a plain tensor"))
         if variable in rewritten:  # Then the file declares the last thing assigned to it.
-            opened = range(len(declared.dims))
+            opened = list(range(len(declared.dims)))
         shape = [f"{name}_{axis}" if n < 0 or axis in opened else n for axis, n in enumerate(declared.dims)]
         scope.values[variable] = ir.val(name, declared.dtype, shape)
         graph.inputs.append(scope.values[variable])
@@ -150,7 +150,7 @@ def _translate(program: Program, weights: dict[str, np.ndarray], open_axes: dict
         if variable not in scope.values:
             if name not in graph.initializers:
                 tensor = ir.tensor(weights[name], name=name)
-                graph.register_initializer(ir.val(name, tensor.dtype, tensor.shape, const_value=tensor))
+                graph.register_initializer(ir.val(name, tensor.dtype, weights[name].shape, const_value=tensor))
             scope.values[variable] = graph.initializers[name]
 
     scope.run(program.block)

@@ -27,7 +27,7 @@ def load(files: PaddleFiles, program: Program) -> dict[str, np.ndarray]:
     if not any(paths.values()):
         expected = f"{files.graph.stem}.pdiparams" if files.graph.suffix else "__params__"
         raise ModelError(printable(f"the weights of {files.graph} are missing: {expected} should lie beside it"))
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, path in paths.items():
         if path is None:
             raise ModelError(printable(f"the file of weight '{name}' is missing from {files.graph.parent}"))

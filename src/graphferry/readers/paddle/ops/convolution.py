@@ -16,7 +16,7 @@ def padding(
     if algorithm == "VALID":
         return [0] * 2 * len(kernel)
     if algorithm != "SAME":
-        return [*paddings, *paddings] if len(paddings) == len(kernel) else [*paddings[::2], *paddings[1::2]]
+        return g.entries([*paddings] * 2 if len(paddings) == len(kernel) else [*paddings[::2], *paddings[1::2]])
     starts, ends = [], []
     for size, window, stride in zip(g.sizes(x, 2), kernel, strides, strict=True):
         over = 0 if 1 in (stride, window) else g.compute("Mod", g.compute("Sub", size, 1), stride)

@@ -34,10 +34,12 @@ op("builtin_slice")(lambda g, xs, *, index: xs[index])
 @op("reshape reshape2 legacy_reshape", "X ShapeTensor*|Shape")
 def reshape(g: Context, x: Value, shape: Sizes = ()) -> Value:
     sizes = known(shape)
-    if sizes is not None and 0 not in sizes:
+    if sizes is None:
+        return g.Reshape(x, g.vector(shape))
+    if 0 not in sizes:
         return g.reshape(x, sizes)
     # A 0 copies the input's size, but only an empty input can have a 0 of its own.
-    literal = sizes is not None and x.shape is not None and (0 in x.shape or 0 in sizes[rank(x) :]) and -1 not in sizes
+    literal = x.shape is not None and (0 in x.shape or 0 in sizes[rank(x) :]) and -1 not in sizes
     return g.reshape(x, sizes) if literal and g.version >= (3, 0) else g.Reshape(x, g.vector(shape))
 
 

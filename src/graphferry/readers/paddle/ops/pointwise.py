@@ -46,15 +46,12 @@ op("assign share_data memcpy memcpy_d2h memcpy_h2d assign_out assign_out_ share_
 op("print", "In")(lambda g, x: x)
 
 op("relu")(lambda g, x: g.Relu(x) if is_float(x) else g.Max(x, g.like(x, 0)))
-op("relu6")(lambda g, x, *, threshold=6.0: clip(g, x, 0, threshold))
-op("hardtanh brelu")(lambda g, x, *, t_min=0.0, t_max=24.0: clip(g, x, t_min, t_max))
 op("leaky_relu", negative_slope="alpha")(lambda g, x, *, alpha=0.02: g.LeakyRelu(x, alpha=float(alpha)))
 op("elu")(lambda g, x, *, alpha=1.0: g.Elu(x, alpha=float(alpha)))
 op("selu")(lambda g, x, *, scale=None, alpha=None: g.Selu(x, gamma=scale, alpha=alpha))
 op("gelu")(lambda g, x, *, approximate=False: g.Gelu(x, approximate="tanh" if approximate else "none"))
 op("hardsigmoid hard_sigmoid")(lambda g, x, *, slope=0.2, offset=0.5: g.HardSigmoid(x, alpha=slope, beta=offset))
 op("swish silu")(lambda g, x, *, beta=1.0: g.Mul(x, g.Sigmoid(g.mul(x, beta))))
-op("mish", **{"lambda": "threshold"})(lambda g, x, *, threshold=20.0: g.Mul(x, g.Tanh(softplus(g, x, 1, threshold))))
 op("logsigmoid")(lambda g, x: g.Neg(g.Softplus(g.Neg(x))))
 op("tanh_shrink")(lambda g, x: g.Sub(x, g.Tanh(x)))
 op("stanh")(lambda g, x, *, scale_a=0.67, scale_b=1.7159: g.mul(g.Tanh(g.mul(x, scale_a)), scale_b))
@@ -135,6 +132,10 @@ def clip(g: Context, x: Value, low: Scalar, high: Scalar) -> Value:
     return g.Clip(x, bound(low), bound(high))
 
 
+op("relu6")(lambda g, x, *, threshold=6.0: clip(g, x, 0, threshold))
+op("hardtanh brelu")(lambda g, x, *, t_min=0.0, t_max=24.0: clip(g, x, t_min, t_max))
+
+
 @op("hardswish hard_swish")
 def hardswish(g: Context, x: Value, *, threshold: float = 6.0, scale: float = 6.0, offset: float = 3.0) -> Value:
     if (threshold, scale, offset) == (6, 6, 3):
@@ -148,6 +149,9 @@ def softplus(g: Context, x: Value, beta: float = 1.0, threshold: float = 20.0) -
     y = g.div(g.Softplus(scaled), beta)
     # From 20 on, the two sides agree to float32's precision.
     return y if threshold >= 20 and x.dtype != T.DOUBLE else g.Where(g.Greater(scaled, g.like(x, threshold)), x, y)
+
+
+op("mish", **{"lambda": "threshold"})(lambda g, x, *, threshold=20.0: g.Mul(x, g.Tanh(softplus(g, x, 1, threshold))))
 
 
 @op("celu")

@@ -36,7 +36,7 @@ def interpolate(
     factors = [] if sizes else _factors(g, scale, len(lengths))
     if not sizes:
         scaled = [_scaled(g, length, factor) for length, factor in zip(lengths, factors, strict=False)]
-        sizes = scaled or [out_d, out_h, out_w][-len(lengths) :]
+        sizes = scaled or g.entries([out_d, out_h, out_w][-len(lengths) :])
     whole = (fixed := known(factors)) and all(factor % 1 == 0 for factor in fixed)
     if (g.op.type == "legacy_interp" or align_corners) and not whole:
         factors = []  # These sample by the ratio of the sizes, not by the factor asked for.
@@ -51,12 +51,12 @@ def interpolate(
         # Paddle multiplies by 1/step in float32, which for some steps falls just short of a whole number.
         if steps and not align_corners and all(n % 1 == 0 and float(np.float32(1 / n)) * n >= 1 for n in steps):
             options = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
-            return g.channels_back(g.Resize(x, None, np.float32([1, 1, *steps]), **options), data_format)
+            return g.channels_back(g.Resize(x, None, g.constant([1, 1, *steps], T.FLOAT), **options), data_format)
     elif interp_method != "bicubic" and x.dtype in (T.FLOAT, T.FLOAT16) and (whole or not factors):
         grid = "align_corners" if align_corners else "asymmetric"
         if centred:
             grid = "half_pixel" if lone_centred else "pytorch_half_pixel"
-        target = [np.float32([1, 1, *fixed])] if whole else [None, g.vector(g.sizes(x, 0, 2) + sizes)]
+        target = [g.constant([1, 1, *fixed], T.FLOAT)] if whole else [None, g.vector(g.sizes(x, 0, 2) + sizes)]
         return g.channels_back(
             g.Resize(x, None, *target, mode="linear", coordinate_transformation_mode=grid), data_format
         )

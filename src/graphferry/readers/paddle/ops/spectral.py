@@ -1,6 +1,7 @@
 """Fourier transforms. A complex tensor is a pair of real ones, as ONNX has no ops for complex numbers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from onnx_ir import Value
 
@@ -10,8 +11,12 @@ from graphferry.readers.paddle.program import Complex
 
 op("real")(lambda g, x: x.real if isinstance(x, Complex) else x)
 op("imag")(lambda g, x: x.imag)
-op("conj")(lambda g, x: Complex(x.real, g.Neg(x.imag)) if isinstance(x, Complex) else x)
 op("complex", "X Y")(lambda g, x, y: Complex(g.Expand(x, g.shape(y)), g.Expand(y, g.shape(x))))
+
+
+@op("conj")
+def conjugate(g: Context, x: Any) -> Any:
+    return Complex(x.real, g.Neg(x.imag)) if isinstance(x, Complex) else x
 
 
 @op("abs")
@@ -35,10 +40,7 @@ def fft(
 ) -> Complex:
     real = x.real if isinstance(x, Complex) else x
     axes, dtype = [axis % rank(real) for axis in axes], dtype_of(real)
-    if isinstance(x, Complex):
-        y = as_real(g, x if forward else Complex(x.real, g.Neg(x.imag)))
-    else:
-        y = g.unsqueeze(x, -1)
+    y = as_real(g, x if forward else conjugate(g, x)) if isinstance(x, Complex) else g.unsqueeze(x, -1)
     for axis in axes:
         y = g.DFT(y, None, axis)
     if onesided:
@@ -50,7 +52,7 @@ def fft(
         y = g.Div(y, count)
     result = as_complex(g, y)
     # The inverse transform is the forward one between two conjugations.
-    return result if forward else Complex(result.real, g.Neg(result.imag))
+    return result if forward else conjugate(g, result)
 
 
 @op("frame")

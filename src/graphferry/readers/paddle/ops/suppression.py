@@ -74,7 +74,7 @@ def _standard(g: Context, boxes: Value, scores: Value, threshold: float, most: i
     rows = g.compute("Mul", n, c)
     limit = [most if most > -1 else 2**31 - 1]
     found = g.NonMaxSuppression(
-        g.reshape(boxes, [rows, k, 4]), g.reshape(scores, [rows, 1, k]), limit, np.float32([threshold]), [lowest]
+        g.reshape(boxes, [rows, k, 4]), g.reshape(scores, [rows, 1, k]), limit, [np.float32(threshold)], [lowest]
     )
     row, _, place = g.Split(found, [1, 1, 1], axis=1, outputs=3)
     return g.Concat(g.Div(row, g.vector(c)), g.Mod(row, g.vector(c)), place, axis=1)
@@ -151,7 +151,7 @@ def multiclass_nms(
     if per_class:  # These come in the order of their boxes, not of their scores.
         group = g.Add(g.Mul(g.Gather(found, 0, axis=1), g.vector(c)), g.Gather(found, 1, axis=1))
         found = g.Gather(found, argsort(g, g.Add(g.Mul(group, g.vector(m)), g.GatherND(numbers, found)))[1])
-    rows, *rest = _written(g, found, *(g.GatherND(v, found) for v in (best, ordered, index)), n)
+    rows, *rest = _written(g, found, g.GatherND(best, found), g.GatherND(ordered, found), g.GatherND(index, found), n)
     if g.op.type == "multiclass_nms":  # The first version says "nothing found" with [[-1]].
         [rows] = g.branch(g.Equal(g.Size(rows), 0), lambda h: [h.constant([[-1]], best.dtype)], lambda _: [rows])
     return rows, *rest
@@ -210,5 +210,5 @@ def matrix_nms(
 def nms(g: Context, boxes: Value, *, threshold: float = 0.3) -> Value:
     """The boxes come best first."""
     scores = g.unsqueeze(g.Neg(g.arange(g.size(boxes, 0), T.FLOAT)), 0, 1)
-    found = g.NonMaxSuppression(g.unsqueeze(g.cast(boxes, T.FLOAT), 0), scores, [2**31 - 1], np.float32([threshold]))
+    found = g.NonMaxSuppression(g.unsqueeze(g.cast(boxes, T.FLOAT), 0), scores, [2**31 - 1], [np.float32(threshold)])
     return g.Gather(found, 2, axis=1)
