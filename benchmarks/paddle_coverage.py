@@ -20,8 +20,9 @@ from graphferry.backends.onnxruntime import open_session
 from graphferry.readers.paddle import locate
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "paddle"))
-from oracle import recording, table_layers, table_math, table_movement, table_networks
+from oracle import recording, table_networks
 from oracle.case import FORMATS
+from oracle.tables import OPS
 
 # The peer gets a case if either its default opset or a recent one works.
 PEER_OPSETS = (9, 19)
@@ -44,7 +45,7 @@ PEER_SETTINGS = {"PIP_NO_INDEX": "1", "ORT_DISABLE_TELEMETRY": "1", "OMP_NUM_THR
 def gather(cache):
     """Each case's group, format, folder and tolerance."""
     tables = {
-        "Op table": table_math.CASES + table_movement.CASES + table_layers.CASES,
+        "Op table": OPS,
         "Architectures": table_networks.CASES,
     }
     for group, table in tables.items():

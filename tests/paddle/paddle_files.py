@@ -29,9 +29,8 @@ class Pir:
 
     def op(self, kind, *operands, dims=(-1,), **attributes):
         described = [_attribute(name, value) for name, value in attributes.items()]
-        self.ops.append(
-            {"#": f"1.{kind}", "I": [{"%": n} for n in operands], "O": [self._result(dims)], "A": described}
-        )
+        kind = kind if "." in kind else f"1.{kind}"
+        self.ops.append({"#": kind, "I": [{"%": n} for n in operands], "O": [self._result(dims)], "A": described})
         return len(self.ops)
 
     def weight(self, *dims):

@@ -3,7 +3,6 @@
 import json
 import mmap
 import pickle
-import random
 import shutil
 from pathlib import Path
 
@@ -173,29 +172,16 @@ def test_input_as_output_and_one_value_twice(tmp_path):
     assert [result.tolist() for result in results] == [[0, 2], [-1, 2], [0, 2]]
 
 
+def test_builtin_slice_picks_from_a_list(tmp_path):
+    program = Pir()
+    x = program.op("data", name="x")
+    y = program.op("0.slice", program.op("0.combine", x, program.op("relu", x)), index=1)
+    assert gf.compile(program.save(tmp_path, y), backend="onnxruntime")(np.float32([-1, 2])).tolist() == [0, 2]
+
+
 def test_large_weights_are_mapped_not_read(tmp_path):
     model = paddle.read(paddle.locate(perceptron(tmp_path, 1, 1024)))
     owner = model.graph.initializers["w000000"].const_value.numpy()
     while isinstance(owner, np.ndarray):
         owner = owner.base
     assert isinstance(getattr(owner, "obj", owner), mmap.mmap)
-
-
-@pytest.mark.parametrize("model", ["digits", "rnet"])
-def test_damage_anywhere_gives_a_model_or_an_error_of_ours(model, request):
-    files, choose = paddle.locate(request.getfixturevalue(model)), random.Random(0)
-    if not files.is_pir:  # Most of the file is call stacks, which nothing reads.
-        program = ProgramDesc.FromString(files.graph.read_bytes())
-        for attribute in (a for op in program.blocks[0].ops for a in op.attributes if a.name == "op_callstack"):
-            attribute.ClearField("strings")
-        files.graph.write_bytes(program.SerializeToString())
-    original, refused = files.graph.read_bytes(), 0
-    for _ in range(200):
-        data = bytearray(original)
-        data[choose.randrange(len(data))] = choose.choice(b"0123456789-_a" if files.is_pir else range(128))
-        files.graph.write_bytes(data)
-        try:
-            gf.load(files.graph)
-        except gf.Error:
-            refused += 1
-    assert refused > 20

@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-from oracle import properties, table_layers, table_math, table_movement, table_networks
+from oracle import properties, table_math, table_networks
 from oracle.case import FORMATS
 from oracle.recording import differences, failure, op_names, runs
+from oracle.tables import OPS
 
 import graphferry as gf
 from graphferry.readers import paddle
-
-TABLE = table_math.CASES + table_movement.CASES + table_layers.CASES
 
 
 def rows(cases, *marks):
@@ -21,7 +20,7 @@ def runner(source):
     return lambda inputs: list(engine.run({spec.name: inputs[spec.name] for spec in engine.inputs}).values())
 
 
-@pytest.mark.parametrize(("case", "kind"), rows(TABLE) + rows([case.fixed() for case in TABLE], pytest.mark.slow))
+@pytest.mark.parametrize(("case", "kind"), rows(OPS) + rows([case.fixed() for case in OPS], pytest.mark.slow))
 def test_op_matches_paddle(case, kind, recorded, tmp_path):
     folder = recorded(case, kind)
     assert failure(folder) == ""
@@ -71,7 +70,7 @@ def test_random_op_has_paddles_distribution(case, kind, recorded):
             assert np.abs(below[0] - below[1]).max() < 3.3 * np.sqrt(2 / len(b))
 
 
-@pytest.mark.parametrize(("case", "kind"), rows([case for case in TABLE if case.code == "programs.nested_loops"]))
+@pytest.mark.parametrize(("case", "kind"), rows([case for case in OPS if case.code == "programs.nested_loops"]))
 def test_loop_of_floats_runs_in_float16(case, kind, recorded, tmp_path):
     folder = recorded(case, kind)
     gf.load(folder / "model").save(tmp_path / "model.onnx", precision="fp16")
@@ -81,8 +80,9 @@ def test_loop_of_floats_runs_in_float16(case, kind, recorded, tmp_path):
 def test_every_op_of_the_peers_is_in_the_table(test_data, recorded):
     names = {name for path in test_data.glob("ops/paddle*.txt") for name in path.read_text().split()}
     saved = set().union(
-        *(op_names(recorded(case, kind)) for case in TABLE + table_math.RANDOM for kind in case.formats)
+        *(op_names(recorded(case, kind)) for case in OPS + table_math.RANDOM for kind in case.formats)
     )
     assert len(names) == 251
     assert {name for name in names if paddle.support().get(name, "missing")} == set()
-    assert names - saved == set()
+    # Paddle writes assign_out as assign_out_. No Python function of its own writes builtin_slice.
+    assert names - saved - {name.removesuffix("_") for name in saved} == {"builtin_slice"}

@@ -243,16 +243,16 @@ class Shorthand(Builder):
             return self.constant(np.arange(count), dtype)
         return self.cast(self.Range(np.int64(0), self.scalar(count, T.INT64), np.int64(1)), dtype)
 
-    def atan2(self, y: Value, x: Value) -> Value:
+    def sign_bit(self, x: Value) -> Value:
+        """Whether x is negative or -0."""
         zero = self.like(x, 0)
+        return self.Or(self.Less(x, zero), self.Less(self.Reciprocal(x), zero)) if is_float(x) else self.Less(x, zero)
 
-        def negative(v: Value) -> Value:
-            return self.Or(self.Less(v, zero), self.Less(self.Reciprocal(v), zero))  # -0 counts.
-
+    def atan2(self, y: Value, x: Value) -> Value:
         a, b = self.Abs(y), self.Abs(x)
         angle = self.Atan(self.Where(self.Equal(a, b), self.Sign(a), self.Div(a, b)))  # Neither 0/0 nor inf/inf.
-        angle = self.Where(negative(x), self.Sub(self.like(x, math.pi), angle), angle)
-        return self.Where(negative(y), self.Neg(angle), angle)
+        angle = self.Where(self.sign_bit(x), self.Sub(self.like(x, math.pi), angle), angle)
+        return self.Where(self.sign_bit(y), self.Neg(angle), angle)
 
     def with_rank(self, x: Value, count: int | None) -> Value:
         """`x`, with its rank known. Running it fails if the rank is another."""

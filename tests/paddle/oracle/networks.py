@@ -149,4 +149,7 @@ def detector(name, x, y):
         )
         head = heads.PPYOLOEHead([shape.channels for shape in neck.out_shape], 4, nms=suppress)
         model = architectures.YOLOv3(backbone, neck, head, None)
+    for layer in model.sublayers():
+        if hasattr(layer, "_variance"):  # Near 1, swish grows faster than its input, and a deep stack of it blows up.
+            layer.weight.set_value(layer.weight * 4)
     return calibrated(Detector(model, name == "YOLOv3"), lambda model: model(x, y))

@@ -15,6 +15,7 @@ CASES = [
         F.conv2d_transpose(x, weight(4, 3, 3, 3), weight(3), 2, 1, 1),
             F.conv2d_transpose(x, weight(4, 1, 2, 2), stride=2, groups=4)
         F.conv2d_transpose(x, weight(4, 3, 3, 3), None, 2, 1, output_size=P.shape(x)[2:] * 2)
+        F.conv2d(x, x[:, :, :-4, :-4]), F.conv2d_transpose(x, x[0].unsqueeze(1), stride=2)
         F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 3, 2, 1, True, False)
         F.max_pool2d(x, 2, 2, 1, ceil_mode=True), F.max_pool2d(x, 3, 2, "SAME"), F.max_pool2d(x, 3, 2, 1, True)
         F.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, [11, 2])
@@ -117,6 +118,14 @@ CASES = [
         for padding in ("zeros", "border", "reflection")
         for corners in (True, False)
     ),
+    *(
+        both(  # Many of these places lie halfway between two pixels.
+            f"[F.grid_sample(x, y.round() / 4, 'nearest', {padding!r}, corners) for corners in (True, False)]",
+            *(f32("n", 2, 5, 8), f32("n", "m", 9, 2, low=-9, high=9)),
+        )
+        for padding in ("zeros", "border", "reflection")
+    ),
+    both("F.grid_sample(x, y.round() / 4, 'nearest')", f32("n", 2, 3, 5, 9), f32("n", 2, "m", 9, 3, low=-5, high=5)),
     both("F.grid_sample(x, y)", VOLUME, f32("n", 2, "m", 3, 3, low=-1.2, high=1.2)),
     both(
         "F.affine_grid(x, [2, 1, 4, 5]), F.affine_grid(x, P.shape(y).astype('int32'), False)",
@@ -179,13 +188,12 @@ CASES = [
     ),
     *(
         both(
-            f"V.roi_align(x, y, z, (2, 3), 0.5, {ratio}, {aligned})",
+            f"V.roi_{kind}(x, y, z, (2, 3), 0.5, {options})",
             IMAGE,
             f32("m", 4, low=-2, high=16, boxes=True),
             given("int32", [2, 3], [4, 0, 5]),
         )
-        for ratio in (-1, 2)
-        for aligned in (True, False)
+        for kind, options in [("pool", ""), *(("align", f"{n}, {b}") for n in (-1, 2) for b in (True, False))]
     ),
     both("V.deform_conv2d(x, y, weight(6, 4, 3, 3), padding=1)", IMAGE, f32("n", 18, "h", "w")),
     both(

@@ -192,6 +192,36 @@ CASES = [
         X,
     ),
     both("P.signal.stft(x, 16, 4).abs()", f32("n", "k")),
+    *each(
+        """
+        P.allclose(x, y), P.allclose(x, y, 0.0, 9.0), P.isclose(x.floor(), y.floor(), 0.0, 1.0), P.kron(x[0], y)
+        P.equal_all(x, y[:1]), P.equal_all(x * 0, y[:1] * 0), P.equal_all(x, x[0]), P.equal_all(x * 1e-10, y * 1e-10)
+        x * 1e-8 == y * 1e-8, x * 1e-15 != y * 1e-15, P.maximum(x.log(), y.log()), P.minimum(x.log(), y.log())
+        P.cross(x, y, 1), P.cross(x[0].T, y[0].T), P.linalg.multi_dot([x[0], y[0].T, x[0]])
+        F.bilinear(x[..., 0], y[..., 0], weight(4, 3, 3), weight(1, 4))
+        (P.fft.fft(x) * P.fft.fft(y)).real(), (P.complex(x, y) - y).angle(), P.as_real(P.fft.fft(x).roll(2, 1) * 2)
+        P.as_real(P.fft.fft(x) @ P.fft.fft(y).transpose([0, 2, 1])), (y.astype("complex64") * P.fft.fft(x)).imag()
+        """,
+        X,
+        X,
+    ),
+    pir("P.copysign(x, y), F.rrelu(x, training=False), P.as_real(P.concat([P.fft.fft(x), P.fft.fft(y)]))", X, X),
+    pir("C.cumprod(x, 1, True, True), P.empty(P.shape(x)).isnan().astype('int32') * 0", X),
+    *each(
+        """
+        x.cumprod(1), x.cumprod(-1), x[:1].cumprod(0), P.cummax(x.floor(), 2), P.cummin(x.floor(), 1, "int32")
+        P.cummax(x.log(), 2), P.cummin(x.log(), 2), P.logsumexp(x * 100, 1), P.logsumexp(x - inf, 1)
+        P.diag_embed(x), P.diag_embed(x, -1, 2, 0), P.diag_embed(x, 2, 1, 3), P.angle(x)
+        P.tril_indices(4, 3, 1), P.triu_indices(4, 5, -1, "int32"), P.logspace(0, x.max(), 5)
+        P.bincount(x.flatten().abs().astype("int64")), P.bincount(x.flatten().abs().astype("int32"), x.flatten(), 9)
+        P.fft.irfft(P.fft.rfft(x)), P.fft.irfft2(P.fft.rfft2(x) * 2, norm="ortho"), P.fft.hfft(P.fft.fft(x), axis=1)
+        P.fft.irfft(P.fft.fft(x), 5, 1), P.signal.overlap_add(x, 2), P.signal.overlap_add(x, 3, 0)
+        [P.arange(a / 10, b / 10, c / 10, "float32") for a in (0, 1) for b in (3, 7, 12) for c in (1, 3, 4)], x
+        P.arange(0, 4.5, 1.5, "int64"), nn.SpectralNorm([6, 4, 3], 1, 2)(weight(6, 4, 3)) * x.sum()
+        """,
+        X,
+    ),
+    both("P.linalg.inv(x), P.linalg.inv(x[0].tril().flip(0)), P.linalg.det(x)", f32("n", 4, 4)),
 ]
 
 # Checked by shape, type and distribution.

@@ -42,6 +42,7 @@ CASES = [
     ),
     both("x.squeeze(0), x.squeeze([0, 1]) + 1, x.squeeze()", given("float32", [[1, 2]], [[3], [4]])),
     pir("x[-14:-9:-2], x[:, 4:1], x[:, 1:4:-1], put(x + 0, (0, slice(-11, None, -2)), 9.0)", X),
+    pir("C.set_value_with_tensor(x, x[:, :2] * 2, [1], [5], [2], [1], [], [])", X),
     pir("programs.assign_in_place", X, layer=True),
     *each(
         """
@@ -109,6 +110,9 @@ CASES = [
         for how in ("assign", "add", "mul", "mean", "amax", "amin")
         for own in (True, False)
     ),
+    both("x.put_along_axis(y, z, 1, 'mean', True, False)", i64("n", 6), i64("n", 4, low=0, high=6), i64("n", 4)),
+    both("F.gather_tree(x, x % 3)", i64("m", 2, 3, low=0, high=9)),
+    both("F.fold(x, [6, 7], [2, 3], [2, 1], [1, 0], [1, 2])", f32(2, 12, 12)),
     both("P.scatter(x, y, z), P.scatter(x, y, z, False)", f32("w", 3), i64("m", low=0, high=4), f32("m", 3)),
     both("P.scatter(x, y, z)", f32("w", 3), i32(low=0, high=4), f32(3)),
     both("P.scatter_nd_add(x, y, z)", f32(3, 4, "n"), i64("k", 2, low=0, high=3), f32("k", "n")),

@@ -1,6 +1,6 @@
 """The table of converters, and how a Paddle op's inputs and attributes reach a converter's parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ class Signature:
     positional: tuple[str, ...]
     parameters: frozenset[str]
 
-    def bind(self, operands: list[Any], attributes: dict[str, Any]) -> dict[str, Any]:
+    def bind(self, operands: Sequence[Any], attributes: dict[str, Any]) -> dict[str, Any]:
         """An operand that is present overrides the attribute of the same name."""
         named = ((self.renamed.get(name, name), value) for name, value in attributes.items())
         arguments = {name: value for name, value in named if name in self.parameters}

@@ -15,11 +15,9 @@ from graphferry.graph.builder import Builder, fresh_name
 from graphferry.readers.paddle import inputs, ranks
 from graphferry.readers.paddle.context import Context, RankUnknown
 from graphferry.readers.paddle.converters import CONVERTERS, REFUSED, SIGNATURES
-from graphferry.readers.paddle.program import Block, Complex, Declared, Name, Op, Program, assigned, flatten, walk
+from graphferry.readers.paddle.ops.spectral import is_complex, on_complex
+from graphferry.readers.paddle.program import Block, Declared, Name, Op, Program, assigned, flatten, walk
 from graphferry.registry import Decline
-
-_TAKE_COMPLEX = ("real", "imag", "conj", "abs", "as_real", "fft_c2c")
-_MOVE_ELEMENTS = ("transpose", "reshape", "squeeze", "unsqueeze", "flatten", "slice", "strided_slice", "assign")
 
 
 class _StandIn(ir.Value):
@@ -115,11 +113,11 @@ class Scope:
 
 def _call(g: Context, operands: list[Any]) -> Any:
     converter = CONVERTERS[g.op.type]
-    if any(isinstance(x, Complex) for x in operands) and g.op.type not in _TAKE_COMPLEX:
-        if not g.op.type.startswith(_MOVE_ELEMENTS):
-            raise Decline("it works on complex numbers")
-        return Complex(*(_call(g, [part, *operands[1:]]) for part in (operands[0].real, operands[0].imag)))
-    return converter(g, **SIGNATURES[g.op.type].bind(operands, g.op.attributes))
+
+    def convert(*values: Any) -> Any:
+        return converter(g, **SIGNATURES[g.op.type].bind(values, g.op.attributes))
+
+    return on_complex(g, convert, operands) if any(map(is_complex, operands)) else convert(*operands)
 
 
 def translate(program: Program, weights: dict[str, np.ndarray]) -> ir.Model:

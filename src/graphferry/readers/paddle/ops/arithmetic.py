@@ -54,6 +54,21 @@ def _direct(name: str, for_booleans: str = "") -> Binary:
     return function
 
 
+def _extreme(plain: Binary, comparison: str) -> Binary:
+    """Before Paddle 3.1, a NaN won only as the second operand."""
+    return lambda g, x, y: (
+        g.Where(g.node(comparison, x, y), x, y) if g.version < (3, 1) and is_float(x) else plain(g, x, y)
+    )
+
+
+@binary("equal")
+def equal(g: Context, x: Value, y: Value) -> Value:
+    """Paddle takes floats that are very near to be equal."""
+    if not is_float(x):
+        return g.Equal(x, y)
+    return g.Or(g.Equal(x, y), g.Less(g.Abs(g.Sub(x, y)), g.like(x, 1e-8 if g.version < (3, 1) else 1e-15)))
+
+
 def _logical(name: str) -> Callable[[Context, Value, Value], Value]:
     return lambda g, x, y: g.node(name, g.cast(x, T.BOOL), g.cast(y, T.BOOL))
 
@@ -62,11 +77,10 @@ binary("add elementwise_add")(_direct("Add", "Or"))
 binary("subtract elementwise_sub")(_direct("Sub", "Xor"))
 binary("multiply elementwise_mul")(_direct("Mul", "And"))
 binary("divide elementwise_div")(_direct("Div"))
-binary("maximum elementwise_max")(_direct("Max", "Or"))
-binary("minimum elementwise_min")(_direct("Min", "And"))
+binary("maximum elementwise_max")(_extreme(_direct("Max", "Or"), "Greater"))
+binary("minimum elementwise_min")(_extreme(_direct("Min", "And"), "Less"))
 binary("elementwise_pow")(_direct("Pow"))
-binary("equal")(_direct("Equal", "Equal"))
-binary("not_equal")(lambda g, x, y: g.Not(g.Equal(x, y)))
+binary("not_equal")(lambda g, x, y: g.Not(equal(g, x, y)))
 binary("greater_than")(_direct("Greater"))
 binary("greater_equal")(_direct("GreaterOrEqual"))
 binary("less_than")(_direct("Less"))
@@ -94,7 +108,9 @@ def _without_nan(g: Context, x: Value, y: Value) -> tuple[Value, Value]:
 def isclose(g: Context, x: Value, y: Value, rtol: Any = 1e-5, atol: Any = 1e-8, *, equal_nan: bool = False) -> Value:
     # The legacy format writes the tolerances as text.
     rtol, atol = (float(tolerance) if isinstance(tolerance, str) else tolerance for tolerance in (rtol, atol))
-    close = g.Or(g.Equal(x, y), g.Less(g.Abs(g.Sub(x, y)), g.add(g.mul(g.Abs(y), rtol), atol)))
+    gap = g.Abs(g.Sub(x, y))
+    allowed = g.cast(g.add(g.mul(g.cast(g.Abs(y), T.DOUBLE), rtol), atol), x.dtype)
+    close = g.Or(g.Equal(x, y), g.LessOrEqual(gap, allowed))
     return g.Or(close, g.And(g.IsNaN(x), g.IsNaN(y))) if equal_nan else close
 
 
@@ -118,6 +134,9 @@ def floor_divide(g: Context, x: Value, y: Value) -> Value:
         return truncate(g, g.Div(x, y))
     whole = g.Div(g.Sub(x, remainder(g, x, y)), y)
     return g.Where(g.Equal(y, g.like(y, 0)), g.Div(x, y), g.Round(whole)) if is_float(x) else whole
+
+
+binary("copysign")(lambda g, x, y: g.Where(g.sign_bit(y), g.Neg(g.Abs(x)), g.Abs(x)))
 
 
 @binary("atan2", "X1 X2")

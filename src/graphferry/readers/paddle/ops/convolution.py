@@ -33,6 +33,11 @@ def pad_spatial(g: Context, x: Value, pads: Sequence[Size], value: float = 0) ->
     return g.Pad(x, g.vector([0, 0, *pads[:half], 0, 0, *pads[half:]]), g.like(x, value))
 
 
+def _kernel(g: Context, weight: Value, algorithm: str) -> list[Any]:
+    """Only SAME padding needs the sizes to be known."""
+    return fixed_ints(g.sizes(weight, 2), "kernel size") if algorithm == "SAME" else g.sizes(weight, 2)
+
+
 @op("conv2d conv3d depthwise_conv2d depthwise_conv2d_bias depthwise_conv3d_bias", "Input Filter Bias", "Output")
 def conv(
     g: Context,
@@ -47,7 +52,7 @@ def conv(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> Value:
-    x, kernel = g.channels_first(x, data_format), fixed_ints(g.sizes(weight, 2), "kernel size")
+    x, kernel = g.channels_first(x, data_format), _kernel(g, weight, padding_algorithm)
     pads = padding(g, x, kernel, strides, paddings, padding_algorithm)
     options: dict[str, Any] = {"strides": strides, "group": groups, "pads": known(pads)}
     if padding_algorithm != "SAME":  # With SAME, Paddle ignores them.
@@ -74,7 +79,7 @@ def conv_transpose(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> Value:
-    x, kernel = g.channels_first(x, data_format), fixed_ints(g.sizes(weight, 2), "kernel size")
+    x, kernel = g.channels_first(x, data_format), _kernel(g, weight, padding_algorithm)
     pads, sizes = padding(g, x, kernel, strides, paddings, padding_algorithm), g.entries(output_size)
     options = {"strides": strides, "group": groups, "dilations": None if padding_algorithm == "SAME" else dilations}
     if not sizes and known(pads) is not None:
@@ -112,3 +117,17 @@ def unfold(
         x = g.Gather(x, g.Add([[i * dilations[axis]] for i in range(kernel_sizes[axis])], starts), axis=2 + axis)
     x = g.transpose(x, [0, 1, 2, 4, 3, 5])
     return g.reshape(x, [n, g.product([c, *kernel_sizes]), g.product(g.sizes(x, 4))])
+
+
+@op("fold", outputs="Y")
+def fold(
+    g: Context,
+    x: Value,
+    *,
+    output_sizes: Sequence[int],
+    kernel_sizes: Sequence[int],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+) -> Value:
+    return g.Col2Im(x, output_sizes, kernel_sizes, strides=strides, pads=paddings, dilations=dilations)

@@ -71,10 +71,12 @@ op("is_empty")(lambda g, x: g.Equal(g.Size(x), 0))
 @op("arange range range_v2", "Start End Step")
 def arange(g: Context, start: Value, end: Value, step: Value, *, dtype: T | None = None) -> Value:
     dtype = dtype or dtype_of(start)
-    if dtype.is_integer() and all(dtype_of(x).is_integer() for x in (start, end, step)):
+    if dtype.is_integer():
         return g.cast(g.Range(*(g.scalar(x, T.INT64) for x in (start, end, step))), dtype)
-    wide = T.DOUBLE if dtype == T.DOUBLE else T.FLOAT
-    return g.cast(g.Range(*(g.scalar(x, wide) for x in (start, end, step))), dtype)
+    # ONNX Runtime counts in float64, where 0.3f / 0.1f is more than 3.
+    start, end, step = (g.scalar(x, T.DOUBLE if dtype == T.DOUBLE else T.FLOAT) for x in (start, end, step))
+    count = g.cast(g.Ceil(g.Div(g.Sub(end, start), step)), T.INT64)
+    return g.cast(g.add(g.mul(g.arange(count, dtype_of(step)), step), start), dtype)
 
 
 @op("linspace", "Start Stop Num")
@@ -88,6 +90,12 @@ def linspace(g: Context, start: Value, stop: Value, count: Value, *, dtype: T = 
     return g.cast(
         g.Where(early, g.Add(first, g.Mul(step, index)), g.Sub(last, g.Mul(step, g.Sub(steps, index)))), dtype
     )
+
+
+@op("logspace", "Start Stop Num Base")
+def logspace(g: Context, start: Value, stop: Value, count: Value, base: Value, *, dtype: T = T.FLOAT) -> Value:
+    start, stop, base = (g.cast(g.scalar(x, dtype), T.DOUBLE) for x in (start, stop, base))
+    return g.cast(g.Pow(base, linspace(g, start, stop, count, dtype=T.DOUBLE)), dtype)
 
 
 @op("eye", "")

@@ -2,8 +2,9 @@
 
 from onnx_ir import Value
 
-from graphferry.readers.paddle.context import Context, Size, dtype_of, fixed_int, rank, static_size
+from graphferry.readers.paddle.context import Context, Size, dtype_of, fixed_int, is_float, rank, static_size
 from graphferry.readers.paddle.converters import op
+from graphferry.readers.paddle.ops.arithmetic import floor_divide
 from graphferry.readers.paddle.ops.layout import broadcast_tensors, stack
 from graphferry.readers.paddle.program import T
 from graphferry.registry import Decline
@@ -69,7 +70,8 @@ def put_along_axis(
         return y
     counts = (g.full(g.shape(v), n, dtype_of(x)) for v, n in ((x, include_self), (index, 1)))
     counted = g.ScatterElements(next(counts), index, next(counts), axis=axis, reduction="add")
-    return g.Div(y, g.Max(counted, g.like(x, 1)))
+    counted = g.Max(counted, g.like(x, 1))
+    return g.Div(y, counted) if is_float(x) or g.version < (3, 3) else floor_divide(g, y, counted)
 
 
 @op("scatter", "X Ids Updates")

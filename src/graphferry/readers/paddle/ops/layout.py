@@ -181,43 +181,6 @@ def repeat_interleave(g: Context, x: Value, repeats: Size, *, axis: int = 0) -> 
     return g.Gather(x, g.slice(g.CumSum(marks, 0), 0, 0, -1), axis=axis)
 
 
-@op("tril_triu")
-def triangle(g: Context, x: Value, *, diagonal: int = 0, lower: bool = True) -> Value:
-    rows, columns = (g.arange(size) for size in g.sizes(x, -2))
-    offsets = g.Sub(columns, g.unsqueeze(rows, 1))
-    return g.where(g.node("LessOrEqual" if lower else "GreaterOrEqual", offsets, diagonal), x, g.like(x, 0))
-
-
-op("tril")(lambda g, x, *, diagonal=0: triangle(g, x, diagonal=diagonal))
-op("triu")(lambda g, x, *, diagonal=0: triangle(g, x, diagonal=diagonal, lower=False))
-
-
-@op("diagonal", "Input")
-def diagonal(g: Context, x: Value, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
-    pair = [axis1 % rank(x), axis2 % rank(x)]
-    x = g.transpose(x, [axis for axis in range(rank(x)) if axis not in pair] + pair)
-    x = g.slice(x, -1 if offset > 0 else -2, abs(offset))
-    rows, columns = g.sizes(x, -2)
-    flat = g.reshape(x, [*g.sizes(x, 0, -2), g.compute("Mul", rows, columns)])
-    return g.Gather(
-        flat, g.Mul(g.arange(g.compute("Min", rows, columns)), g.vector(g.compute("Add", columns, 1))), axis=-1
-    )
-
-
-@op("trace", "Input")
-def trace(g: Context, x: Value, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
-    return g.reduce("Sum", diagonal(g, x, offset=offset, axis1=axis1, axis2=axis2), [-1])
-
-
-@op("diag diag_v2")
-def diag(g: Context, x: Value, *, offset: int = 0, padding_value: float = 0.0) -> Value:
-    if rank(x) == 2:
-        return diagonal(g, x, offset=offset)
-    columns = g.Pad(g.reshape(x, [-1]), [max(offset, 0), max(-offset, 0)])
-    places = g.arange(g.size(columns, 0))
-    return g.Where(g.Equal(g.Sub(places, g.unsqueeze(places, 1)), offset), columns, g.like(x, padding_value))
-
-
 def _pad(g: Context, x: Value, pairs: list[Size], mode: str, value: Scalar) -> Value:
     """`pairs` has a start and an end for each axis."""
     if mode == "circular":

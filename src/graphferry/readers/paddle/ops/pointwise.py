@@ -41,7 +41,6 @@ op("isinf isinf_v2")(lambda g, x: g.IsInf(_real(g, x)))
 op("isfinite isfinite_v2")(lambda g, x: g.Less(g.Abs(x := _real(g, x)), g.like(x, math.inf)))
 op("logical_not")(lambda g, x: g.Not(g.cast(x, T.BOOL)))
 op("bitwise_not")(lambda g, x: g.Not(x) if x.dtype == T.BOOL else g.BitwiseNot(x))
-op("cast", out_dtype="dtype")(lambda g, x, *, dtype: g.cast(x, dtype))
 op("assign share_data memcpy memcpy_d2h memcpy_h2d assign_out assign_out_ share_data_ depend")(lambda g, x: x)
 op("print", "In")(lambda g, x: x)
 
@@ -183,6 +182,18 @@ def prelu(g: Context, x: Value, alpha: Value, *, mode: str = "all", data_format:
     return g.PRelu(x, g.cast(alpha, x.dtype))
 
 
+@op("rrelu")
+def rrelu(g: Context, x: Value, *, lower: float = 1 / 8, upper: float = 1 / 3, is_test: bool = True) -> Value:
+    _require_test_mode(g, is_test)
+    return g.LeakyRelu(x, alpha=(lower + upper) / 2)
+
+
+def _require_test_mode(g: Context, is_test: bool) -> None:
+    # Paddle's predictor puts every op of a legacy model in test mode, whatever the file says.
+    if not is_test and g.scope.program.is_pir:
+        raise Decline("it was saved in training mode; call eval() on the model before saving it")
+
+
 @op("dropout", "X Seed -", dropout_prob="p", dropout_implementation="mode")
 def dropout(
     g: Context,
@@ -193,9 +204,7 @@ def dropout(
     mode: str = "downgrade_in_infer",
     is_test: bool = True,
 ) -> Value:
-    # Paddle's predictor puts every op of a legacy model in test mode, whatever the file says.
-    if not is_test and g.scope.program.is_pir and number(p) != 0:
-        raise Decline("it was saved in training mode; call eval() on the model before saving it")
+    _require_test_mode(g, is_test or number(p) == 0)
     if mode == "upscale_in_train":
         return x
     kept = g.like(x, p)

@@ -1,4 +1,4 @@
-"""Reductions, scans and sorting."""
+"""Reductions and sorting."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,6 @@ from onnx_ir import Value
 
 from graphferry.readers.paddle.context import (
     Context,
-    Scalar,
     Size,
     Sizes,
     dtype_of,
@@ -18,6 +17,7 @@ from graphferry.readers.paddle.context import (
     rank,
 )
 from graphferry.readers.paddle.converters import op
+from graphferry.readers.paddle.ops.arithmetic import equal, isclose
 from graphferry.readers.paddle.program import T
 from graphferry.registry import Decline
 
@@ -89,7 +89,9 @@ def _euclidean(g: Context, x: Value, axes: list[int], keep: bool) -> Value:
 def logsumexp(
     g: Context, x: Value, *, axis: Sequence[int] = (), keepdim: bool = False, reduce_all: bool = False
 ) -> Value:
-    return g.reduce("LogSumExp", x, [] if reduce_all or x.shape == () else axis, keepdim)
+    axes = [] if reduce_all or x.shape == () else axis
+    total = g.reduce("Sum", g.Exp(g.Sub(x, largest := g.reduce("Max", x, axes, True))), axes, keepdim)
+    return g.Add(g.Log(total), g.reduce("Max", largest, axes, keepdim))
 
 
 def _norm(g: Context, x: Value, order: float, axes: list[int], keep: bool) -> Value:
@@ -111,7 +113,28 @@ def p_norm(
 
 op("dist", "X Y")(lambda g, x, y, *, p=2.0: _norm(g, g.Sub(x, y), p, [], False))
 op("squared_l2_norm")(lambda g, x: g.reshape(g.reduce("Sum", g.Mul(x, x), []), [1]))
-op("equal_all", "X Y")(lambda g, x, y: all_(g, g.Equal(x, y), [], False))
+
+
+@op("equal_all", "X Y")
+def equal_all(g: Context, x: Value, y: Value) -> Value:
+    if rank(x) != rank(y):
+        return g.constant(False)
+    count = g.compute("Min", g.product(g.sizes(x)), g.product(g.sizes(y)))
+    same = equal(g, *(g.slice(g.reshape(v, [-1]), 0, 0, count) for v in (x, y)))
+    return all_(g, g.Concat(g.Equal(g.shape(x), g.shape(y)), same, axis=0), [], False)
+
+
+@op("allclose", "Input Other Rtol Atol")
+def allclose(g: Context, x: Value, y: Value, rtol: Any = 1e-5, atol: Any = 1e-8, *, equal_nan: bool = False) -> Value:
+    return all_(g, isclose(g, x, y, rtol, atol, equal_nan=equal_nan), [], False)
+
+
+@op("bincount", "X Weights")
+def bincount(g: Context, x: Value, weights: Value | None = None, minlength: Size = 0) -> Value:
+    x = g.cast(x, T.INT64)
+    weights = g.full(g.shape(x), 1, T.INT64) if weights is None else g.cast(weights, g.declared().dtype)
+    size = g.reduce("Max", g.Concat(g.add(x, 1), g.vector(minlength), axis=0), [], True)
+    return g.ScatterElements(g.full(size, 0, dtype_of(weights)), x, weights, reduction="add")
 
 
 @op("norm", outputs="Out Norm")
@@ -152,16 +175,6 @@ def argsort(g: Context, x: Value, *, axis: int = -1, descending: bool = False) -
 @op("kthvalue", outputs="Out Indices")
 def kthvalue(g: Context, x: Value, *, k: int = 1, axis: int = -1, keepdim: bool = False) -> tuple[Value, ...]:
     return tuple(g.Gather(v, [k - 1] if keepdim else k - 1, axis=axis) for v in topk(g, x, k, axis=axis, largest=False))
-
-
-@op("cumsum")
-def cumsum(
-    g: Context, x: Value, axis: Scalar = -1, *, flatten: bool = False, exclusive: bool = False, reverse: bool = False
-) -> Value:
-    if x.shape == () and not flatten:
-        return x
-    x, axis = (g.reshape(x, [-1]), 0) if flatten else (x, axis)
-    return g.CumSum(x, g.scalar(axis, T.INT64), exclusive=int(exclusive), reverse=int(reverse))
 
 
 @op("unique", outputs="Out Indices Index Counts")

@@ -10,6 +10,7 @@ from onnx_ir import Value
 from graphferry.readers.paddle.context import Context, Size, Sizes, dtype_of, is_float, known, rank
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.program import T
+from graphferry.registry import Decline
 
 _KINDS = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 
@@ -43,6 +44,8 @@ def interpolate(
     if all(a == b for a, b in zip(sizes, lengths, strict=True)):
         return g.channels_back(x, data_format)
 
+    if interp_method != "nearest" and not is_float(x):
+        raise Decline("it interpolates integers, where the order of rounding decides the result; cast them first")
     centred = not align_corners and interp_method != "nearest" and (align_mode == 0 or interp_method == "bicubic")
     # An axis resized to 1 takes its first element, except in two kernels of Paddle 3.3.
     lone_centred = centred and g.version >= (3, 3) and interp_method in ("linear", "trilinear")
@@ -61,7 +64,6 @@ def interpolate(
             g.Resize(x, None, *target, mode="linear", coordinate_transformation_mode=grid), data_format
         )
 
-    y = x if interp_method == "nearest" or is_float(x) else g.cast(x, T.FLOAT)
     # Where no size changes, Paddle copies, whatever the factors.
     same = reduce(g.And, (g.Equal(g.vector(a), g.vector(b)) for a, b in zip(sizes, lengths, strict=True)))
     for axis, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
@@ -69,8 +71,8 @@ def interpolate(
         ratio = ratio if lone_centred else g.Where(g.Greater(g.vector(size), 1), ratio, np.float32(0))
         ratio, places = g.Where(same, np.float32(1), ratio), g.arange(size, T.FLOAT)
         places = g.add(g.Mul(g.add(places, 0.5), ratio), -0.5) if centred else g.Mul(places, ratio)
-        y = _sample(g, y, 2 + axis, g.add(places, 0.5 * (interp_method == "nearest" and align_corners)), interp_method)
-    return g.channels_back(g.cast(y, x.dtype), data_format)
+        x = _sample(g, x, 2 + axis, g.add(places, 0.5 * (interp_method == "nearest" and align_corners)), interp_method)
+    return g.channels_back(x, data_format)
 
 
 def _factors(g: Context, scale: Any, count: int) -> list[Any]:

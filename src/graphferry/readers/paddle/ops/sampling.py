@@ -8,6 +8,7 @@ from onnx_ir import Value
 from graphferry.readers.paddle.context import Context, Sizes, dtype_of, fixed_ints
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.ops.layout import repeat_interleave, stack
+from graphferry.readers.paddle.ops.pointwise import round_half_away
 from graphferry.readers.paddle.program import T
 
 
@@ -21,6 +22,17 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool = True,
 ) -> Value:
+    # Paddle reflects before it rounds, and before 3.2 it rounded halves away from zero.
+    if mode == "nearest" and (g.version < (3, 2) or padding_mode == "reflection"):
+        sizes = g.cast(g.vector(g.sizes(x, 2)[::-1]), grid.dtype)
+        span, margin = g.add(sizes, -align_corners), 0.5 * (not align_corners)
+        places = g.Mul(g.add(grid, 1), g.mul(span, 0.5))
+        if padding_mode == "reflection":
+            places = g.Mod(g.Abs(places), period := g.Max(g.mul(span, 2), g.like(span, 1)), fmod=1)
+            places, padding_mode = g.Min(places, g.Sub(period, places)), "border"
+        places = g.add(places, -margin)
+        places = round_half_away(g, places) if g.version < (3, 2) else g.Round(places)
+        grid, align_corners = g.add(g.Div(g.add(g.mul(places, 2), 1), sizes), -1), False
     mode = mode.replace("bilinear", "linear")
     return g.GridSample(x, grid, mode=mode, padding_mode=padding_mode, align_corners=int(align_corners))
 
@@ -42,6 +54,13 @@ def image_of_each(g: Context, counts: Value) -> Value:
     return repeat_interleave(g, g.arange(g.size(counts, 0)), counts)
 
 
+def _images(g: Context, x: Value, boxes: Value, counts: Value | None) -> tuple[Value, Value]:
+    """The batch, and each box's image in it."""
+    if counts is None:  # The boxes' images are told by LoD levels, so a batch of several must fail.
+        return g.reshape(x, [1, *g.sizes(x, 1)]), g.full([g.size(boxes, 0)], 0, T.INT64)
+    return x, image_of_each(g, counts)
+
+
 @op("roi_align", "X ROIs RoisNum")
 def roi_align(
     g: Context,
@@ -55,18 +74,33 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Value:
-    if counts is None:  # The boxes' images are told by LoD levels, so a batch of several must fail.
-        x = g.reshape(x, [1, *g.sizes(x, 1)])
+    x, images = _images(g, x, boxes, counts)
     return g.RoiAlign(
         x,
         boxes,
-        g.full([g.size(boxes, 0)], 0, T.INT64) if counts is None else image_of_each(g, counts),
+        images,
         output_height=pooled_height,
         output_width=pooled_width,
         spatial_scale=spatial_scale,
         sampling_ratio=max(sampling_ratio, 0),
         coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
     )
+
+
+@op("roi_pool", "X ROIs RoisNum")
+def roi_pool(
+    g: Context,
+    x: Value,
+    boxes: Value,
+    counts: Value | None = None,
+    *,
+    pooled_height: int = 1,
+    pooled_width: int = 1,
+    spatial_scale: float = 1.0,
+) -> Value:
+    x, images = _images(g, x, boxes, counts)
+    rois = g.Concat(g.unsqueeze(g.cast(images, boxes.dtype), 1), boxes, axis=1)
+    return g.MaxRoiPool(x, rois, pooled_shape=[pooled_height, pooled_width], spatial_scale=spatial_scale)
 
 
 @op("deformable_conv deformable_conv_v1", "Input Offset Filter Mask", "Output")

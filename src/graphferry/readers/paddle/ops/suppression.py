@@ -9,7 +9,7 @@ from graphferry.readers.paddle.context import Context, Size, dtype_of, rank
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.ops.boxes import halves_of
 from graphferry.readers.paddle.ops.indexing import nonzero
-from graphferry.readers.paddle.ops.layout import triangle
+from graphferry.readers.paddle.ops.matrices import triangle
 from graphferry.readers.paddle.ops.reductions import any_, argsort
 from graphferry.readers.paddle.ops.sampling import image_of_each
 from graphferry.readers.paddle.program import T
