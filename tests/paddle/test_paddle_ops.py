@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import properties, table_math, table_networks
+from oracle import properties, table_layers, table_math, table_networks
 from oracle.case import FORMATS
 from oracle.recording import differences, failure, op_names, runs
 from oracle.tables import OPS
@@ -77,11 +77,17 @@ def test_loop_of_floats_runs_in_float16(case, kind, recorded, tmp_path):
     assert differences(folder, runner(tmp_path / "model.onnx"), 5e-3) == []
 
 
+@pytest.mark.parametrize(("case", "kind"), rows(table_layers.REFUSED))
+def test_form_with_no_exact_translation_is_refused(case, kind, recorded):
+    folder = recorded(case, kind)
+    assert failure(folder) == ""
+    with pytest.raises(gf.UnsupportedError, match=table_layers.REFUSED[case]):
+        gf.load(folder / "model")
+
+
 def test_every_op_of_the_peers_is_in_the_table(test_data, recorded):
     names = {name for path in test_data.glob("ops/paddle*.txt") for name in path.read_text().split()}
-    saved = set().union(
-        *(op_names(recorded(case, kind)) for case in OPS + table_math.RANDOM for kind in case.formats)
-    )
+    saved = set().union(*(op_names(recorded(case, kind)) for case in OPS + table_math.RANDOM for kind in case.formats))
     assert len(names) == 251
     assert {name for name in names if paddle.support().get(name, "missing")} == set()
     # Paddle writes assign_out as assign_out_. No Python function of its own writes builtin_slice.

@@ -65,6 +65,9 @@ class Encoder(nn.Layer):
 class Quantized:
     """A CNN put through Paddle's post-training quantisation, which is what PaddleSlim runs."""
 
+    def __init__(self, onnx_format=True, activations="range_abs_max", weights="channel_wise_abs_max"):
+        self.options = dict(onnx_format=onnx_format, activation_quantize_type=activations, weight_quantize_type=weights)
+
     def export(self, prefix, specs, feed):
         from pathlib import Path
 
@@ -95,7 +98,7 @@ class Quantized:
             data_loader=paddle.io.DataLoader(Images(), places=paddle.CPUPlace(), feed_list=[image], return_list=False),
             batch_nums=2,
             algo="abs_max",
-            onnx_format=True,
+            **self.options,
             **names,
         )
         quantizer.quantize()

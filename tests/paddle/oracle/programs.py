@@ -1,8 +1,10 @@
 """Functions for the tables that don't fit on a line. Paddle converts their Python control flow."""
 
+import os
+
 import paddle
 
-PIR = not paddle.__version__.startswith("2.")
+PIR = not paddle.__version__.startswith("2.") and os.environ.get("FLAGS_enable_pir_api") != "0"  # noqa: SIM112
 
 
 def append_op(kind, inputs, outputs, attributes):

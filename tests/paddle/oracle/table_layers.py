@@ -175,6 +175,14 @@ CASES = [
         "aspect_ratios=[0.5, 1.0, 2.0], variances=[0.1, 0.1, 0.2, 0.2], stride=[16.0, 8.0], offset=0.5)",
         IMAGE,
     ),
+    *(
+        legacy(
+            "raw('density_prior_box', 'Boxes Variances', Input=x, Image=y, densities=[1, 3], fixed_sizes=[9.0, 32.0], "
+            f"fixed_ratios=[1.0, 2.0], variances=[0.1, 0.1, 0.2, 0.2], {options})",
+            *(IMAGE, f32("n", 1, "H", "W")),
+        )
+        for options in ("clip=False", "step_w=8.0, step_h=11.0, offset=0.3")
+    ),
     pir("C.anchor_generator(x, [32.0, 64.0], [0.5, 1.0, 2.0], [0.1, 0.1, 0.2, 0.2], [16.0, 8.0], 0.5)", IMAGE),
     *each(
         """
@@ -251,11 +259,17 @@ CASES = [
         raw("fake_quantize_moving_average_abs_max", "Out _OutScale", X=x, InScale=weight(1, low=1, high=2),
             is_test=True)
         raw("fake_dequantize_max_abs", X=x, Scale=weight(1), max_range=127.0)
+        raw("fake_quantize_abs_max", "Out OutScale", X=x, bit_length=6)
+        raw("fake_channel_wise_dequantize_max_abs", X=x, Scales=[weight(4)], quant_bits=[6], quant_axis=1)
+        raw("fake_channel_wise_dequantize_max_abs", X=x, Scales=[weight(4), weight(1)], quant_bits=[8, 6])
         """,
         IMAGE,
         make=legacy,
     ),
-    legacy("networks.Quantized()", f32("n", 3, 16, 16), layer=True, tolerance=5e-2),
+    *(
+        legacy(f"networks.Quantized({options})", f32("n", 3, 16, 16), layer=True, tolerance=5e-2)
+        for options in ("", "False", "False, 'moving_average_abs_max', 'abs_max'")
+    ),
     *(
         both(f"programs.{name}", given("float32", [[1, 2, 3, 4]] * 2, [[-1, -2, 0.5, -4]] * 3), layer=True)
         for name in [
@@ -283,3 +297,10 @@ CASES = [
     both("programs.static_list(x)", MATRIX),
     both("P.where(x, y, y * 2)", flags("n", 4), i64(4)),
 ]
+
+# Paddle runs these. Each is refused, with this in its reason.
+REFUSED = {
+    both("programs.nms(x, y)", f32("n", "m", 8), f32("n", 2, "m")): "polygons",
+    both("F.interpolate(x.astype('uint8'), [9, 9], mode='bilinear')", IMAGE): "interpolates integers",
+    both("P.fft.fft(x).exp().abs()", MATRIX): "complex numbers",
+}

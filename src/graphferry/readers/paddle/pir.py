@@ -1,6 +1,7 @@
 """Parses the JSON graph of Paddle 3.x."""
 
 import json
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,9 @@ class _Parser:
             outputs: list[Any] = [self.declare(result["%"], result["TT"]) for result in op.get("O", ())]
             attributes = {attribute["N"]: _attribute(attribute["AT"]) for attribute in op.get("A", ())}
             if kind in ("data", "feed"):
-                self.program.inputs.append((attributes["name"], outputs[0]))
+                self.program.inputs.append((str(attributes["name"]), outputs[0]))
             elif kind == "fetch":
-                self.fetched.append((attributes["col"], attributes["name"], self.operand(op["I"][0])))
+                self.fetched.append((attributes["col"], str(attributes["name"]), self.operand(op["I"][0])))
             elif kind == "cf_yield":
                 parsed.results = [self.operand(operand) for operand in op["I"]]
             elif kind != "builtin_shadow_output":
@@ -67,7 +68,7 @@ class _Parser:
         return parsed
 
     def weight(self, op: dict[str, Any]) -> None:
-        value, name = self.declare(op["O"]["%"], op["O"]["TT"]), op["A"][3]
+        value, name = self.declare(op["O"]["%"], op["O"]["TT"]), str(op["A"][3])
         if op.get("OA", [True])[0]:  # The others, such as an RNN's dropout state, have no record.
             self.program.weights[name] = self.program.declared[value]
             self.program.weight_names[value] = name
@@ -75,8 +76,9 @@ class _Parser:
     def declare(self, value: int, kind: dict[str, Any]) -> int:
         if kind["#"].endswith(("t_dtensor", "t_dtensor_array")):
             element, dims = kind["D"][:2]
-            self.program.declared[value] = Declared(DTYPES.get(element["#"].removeprefix("0.t_")), tuple(dims))
-        return value
+            dtype = DTYPES.get(element["#"].removeprefix("0.t_"))
+            self.program.declared[value] = Declared(dtype, tuple(map(index, dims)))
+        return index(value)
 
 
 def _attribute(attribute: dict[str, Any]) -> Any:

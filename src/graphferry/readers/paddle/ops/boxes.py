@@ -10,6 +10,7 @@ from graphferry.readers.paddle.context import Context, dtype_of
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.ops.layout import meshgrid, stack
 from graphferry.readers.paddle.ops.pointwise import clip
+from graphferry.registry import Decline
 
 
 def _cells(g: Context, x: Value) -> Value:
@@ -68,6 +69,13 @@ def yolo_box(
     return g.reshape(boxes, [n, total, 4]), g.reshape(scores, [n, total, class_num])
 
 
+def _layout(g: Context, x: Value, image: Value, step_w: float, step_h: float, offset: float) -> tuple[Value, ...]:
+    """The image's size, a cell's, and each cell's centre as [H, W, 1, 2]."""
+    extent = _width_and_height(g, image, x)
+    step = g.constant([step_w, step_h], x.dtype) if step_w and step_h else g.Div(extent, _width_and_height(g, x, x))
+    return extent, step, g.unsqueeze(g.Mul(g.add(_cells(g, x), offset), step), 2)
+
+
 @op("prior_box", "Input Image", "Boxes Variances", clip="clipped")
 def prior_box(
     g: Context,
@@ -96,11 +104,45 @@ def prior_box(
             large = math.sqrt(side * max_sizes[index])
             group.insert(1 if min_max_aspect_ratios_order else len(group), (large, large))
         sizes += group
-    extent = _width_and_height(g, image, x)
-    step = g.constant([step_w, step_h], x.dtype) if step_w and step_h else g.Div(extent, _width_and_height(g, x, x))
-    centres = g.unsqueeze(g.Mul(g.add(_cells(g, x), offset), step), 2)
+    extent, _, centres = _layout(g, x, image, step_w, step_h, offset)
     boxes = g.Div(_corners(g, centres, g.constant(np.divide(sizes, 2), x.dtype)), g.Tile(extent, [2]))
     return _with_variances(g, clip(g, boxes, 0, 1) if clipped else boxes, variances)
+
+
+@op("density_prior_box", "Input Image", "Boxes Variances", clip="clipped")
+def density_prior_box(
+    g: Context,
+    x: Value,
+    image: Value,
+    *,
+    densities: Sequence[int],
+    fixed_sizes: Sequence[float],
+    fixed_ratios: Sequence[float],
+    variances: Sequence[float],
+    clipped: bool = True,
+    flatten_to_2d: bool = False,
+    step_w: float = 0.0,
+    step_h: float = 0.0,
+    offset: float = 0.5,
+) -> tuple[Value, Value]:
+    if max(densities) > 64:
+        raise Decline("it has a density above 64")
+    priors = np.array(
+        [
+            (side * math.sqrt(ratio) / 2, side / math.sqrt(ratio) / 2, column + 0.5, row + 0.5, density)
+            for side, density in zip(fixed_sizes, densities, strict=True)
+            for ratio in fixed_ratios
+            for row, column in np.ndindex(density, density)
+        ]
+    )
+    halves, places, counts = (g.constant(part, x.dtype) for part in np.split(priors, [2, 4], axis=1))
+    extent, step, centres = _layout(g, x, image, step_w, step_h, offset)
+    span = g.Floor(g.reduce("Mean", step, []))
+    centres = g.Add(centres, g.Sub(g.Mul(places, g.Floor(g.Div(span, counts))), g.mul(span, 0.5)))
+    low, high = (g.Div(v, extent) for v in (g.Sub(centres, halves), g.Add(centres, halves)))
+    boxes = g.Concat(g.Relu(low), g.Min(high, g.like(x, 1)), axis=-1)
+    boxes = clip(g, boxes, 0, 1) if clipped else boxes
+    return _with_variances(g, g.reshape(boxes, [-1, 4]) if flatten_to_2d else boxes, variances)
 
 
 @op("anchor_generator", "Input", "Anchors Variances")

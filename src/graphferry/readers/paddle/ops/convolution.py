@@ -14,7 +14,7 @@ def padding(
 ) -> list[Size]:
     """In ONNX's order: all the starts, then all the ends."""
     if algorithm == "VALID":
-        return [0] * 2 * len(kernel)
+        return [0 for _ in range(2 * len(kernel))]
     if algorithm != "SAME":
         return g.entries([*paddings] * 2 if len(paddings) == len(kernel) else [*paddings[::2], *paddings[1::2]])
     starts, ends = [], []

@@ -4,6 +4,9 @@ It becomes plain arithmetic. ONNX's own ops scale differently, which moves value
 and runtimes replace them by integer kernels.
 """
 
+import math
+from collections.abc import Sequence
+
 from onnx_ir import Value
 
 from graphferry.readers.paddle.context import Context, rank
@@ -77,12 +80,16 @@ def fake_with_stored_scale(g: Context, x: Value, scale: Value, *, bit_length: in
     return _round_trip(g, x, g.reshape(scale, []), bit_length, round_type)
 
 
-@op("fake_quantize_dequantize_abs_max fake_channel_wise_quantize_dequantize_abs_max")
+@op("fake_quantize_abs_max", outputs="Out OutScale")
+@op("fake_quantize_dequantize_abs_max fake_channel_wise_quantize_dequantize_abs_max", outputs="Out OutScale")
 def fake_with_own_scale(
     g: Context, x: Value, *, bit_length: int = 8, round_type: int = 1, quant_axis: int = 0
-) -> Value:
+) -> tuple[Value, Value]:
     axes = [axis for axis in range(rank(x)) if axis != quant_axis or "channel" not in g.op.type]
-    return _round_trip(g, x, g.reduce("Max", g.Abs(x), axes, True) if axes else g.Abs(x), bit_length, round_type)
+    scale = g.reduce("Max", g.Abs(x), axes, True) if axes else g.Abs(x)
+    if "dequantize" in g.op.type:
+        return _round_trip(g, x, scale, bit_length, round_type), g.reshape(scale, [-1])
+    return _quantize(g, x, scale, *_limits(g, bit_length), round_type), g.reshape(scale, [-1])
 
 
 @op("fake_quantize_moving_average_abs_max fake_quantize_range_abs_max", "X InScale", "Out OutScale")
@@ -95,6 +102,23 @@ def fake_quantize(
 @op("fake_dequantize_max_abs", "X Scale")
 def fake_dequantize(g: Context, x: Value, scale: Value, *, max_range: float) -> Value:
     return g.div(g.Mul(g.cast(x, T.FLOAT), g.reshape(scale, [])), max_range)
+
+
+@op("fake_channel_wise_dequantize_max_abs", "X Scales*")
+def fake_dequantize_channels(
+    g: Context,
+    x: Value,
+    scales: list[Value],
+    *,
+    quant_bits: Sequence[int] = (8,),
+    quant_axis: int = 0,
+    x_num_col_dims: int = 1,
+) -> Value:
+    """One scale is a weight's. Two are for a layer's result: its weight's, by channel, and its input's."""
+    x = g.cast(x, scales[0].dtype)
+    scale = _along(g, x, scales[0], quant_axis if len(scales) == 1 else x_num_col_dims)
+    scale = scale if len(scales) == 1 else g.mul(scale, scales[1])
+    return g.div(g.Mul(x, scale), math.prod(_limits(g, bits)[1] for bits in quant_bits[: len(scales)]))
 
 
 op("moving_average_abs_max_scale")(lambda g, x: x)

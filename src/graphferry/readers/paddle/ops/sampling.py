@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx_ir import Value
 
-from graphferry.readers.paddle.context import Context, Sizes, dtype_of, fixed_ints
+from graphferry.readers.paddle.context import Context, Sizes, dtype_of, fixed_ints, rank
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.ops.layout import repeat_interleave, stack
 from graphferry.readers.paddle.ops.pointwise import round_half_away
@@ -31,6 +31,9 @@ def grid_sample(
             places = g.Mod(g.Abs(places), period := g.Max(g.mul(span, 2), g.like(span, 1)), fmod=1)
             places, padding_mode = g.Min(places, g.Sub(period, places)), "border"
         places = g.add(places, -margin)
+        if g.version < (3, 2) and rank(x) == 5 and padding_mode == "zeros":  # In a volume, bounds came before rounding.
+            outside = g.Or(g.Less(places, g.like(grid, 0)), g.Greater(places, g.add(sizes, -1)))
+            places = g.Where(outside, g.like(grid, -1), places)
         places = round_half_away(g, places) if g.version < (3, 2) else g.Round(places)
         grid, align_corners = g.add(g.Div(g.add(g.mul(places, 2), 1), sizes), -1), False
     mode = mode.replace("bilinear", "linear")

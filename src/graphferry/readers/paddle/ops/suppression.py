@@ -5,7 +5,7 @@ import math
 import numpy as np
 from onnx_ir import Value
 
-from graphferry.readers.paddle.context import Context, Size, dtype_of, rank
+from graphferry.readers.paddle.context import Context, Size, dtype_of, rank, static_size
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.ops.boxes import halves_of
 from graphferry.readers.paddle.ops.indexing import nonzero
@@ -13,6 +13,7 @@ from graphferry.readers.paddle.ops.matrices import triangle
 from graphferry.readers.paddle.ops.reductions import any_, argsort
 from graphferry.readers.paddle.ops.sampling import image_of_each
 from graphferry.readers.paddle.program import T
+from graphferry.registry import Decline
 
 
 def _overlap(g: Context, a: Value, b: Value, normalized: bool) -> Value:
@@ -30,6 +31,13 @@ def _overlap(g: Context, a: Value, b: Value, normalized: bool) -> Value:
     return g.Where(
         apart, g.like(a, 0), g.Div(shared, g.Sub(g.Add(own_area(a_low, a_high), own_area(b_low, b_high)), shared))
     )
+
+
+def _require_rectangles(g: Context, boxes: Value) -> Value:
+    """Paddle takes 8 or more numbers as a polygon. If their count is only known at run time, any but 4 fails then."""
+    if static_size(boxes, -1) not in (4, None):
+        raise Decline("its boxes are polygons; export the model without its NMS")
+    return g.reshape(boxes, [*g.sizes(boxes, 0, -1), 4])
 
 
 def _candidates(g: Context, scores: Value, threshold: float, top: int, background: int) -> tuple[Value, Value]:
@@ -130,6 +138,7 @@ def multiclass_nms(
     nms_eta: float = 1.0,
     background_label: int = 0,
 ) -> tuple[Value, ...]:
+    boxes = _require_rectangles(g, boxes)
     per_class = rank(scores) == 2  # Scores [M, C] and boxes [M, C, 4], with the images' rows one after another.
     if per_class:
         scores = g.unsqueeze(g.transpose(scores, [1, 0]), 0)
@@ -172,7 +181,7 @@ def matrix_nms(
     background_label: int = 0,
     normalized: bool = True,
 ) -> tuple[Value, ...]:
-    n, c, m = g.sizes(scores)
+    boxes, (n, c, m) = _require_rectangles(g, boxes), g.sizes(scores)
     best, numbers = _candidates(g, scores, score_threshold, nms_top_k, background_label)
     k = g.size(best, 2)
     index = g.Add(numbers, g.unsqueeze(g.Mul(g.arange(n), g.vector(m)), 1, 2))
