@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from graphferry.backends.cuda.kernels.library import argument_type, define
 from graphferry.backends.cuda.runtime.plan import Call, Target
@@ -30,6 +30,14 @@ class _Libdevice:
             return tl.tensor(TensorHandle(result, tl.float32), kind)
 
         return call
+
+
+def _splat(builder: Any, block: Any, scalar: Any) -> Any:
+    """Triton labels a comparison with its operands' type, and would spread it as numbers, which no mask may be."""
+    return _plain_splat(builder, block, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+
+_plain_splat, InterpreterBuilder.create_splat = InterpreterBuilder.create_splat, _splat
 
 
 @lru_cache(1024)
