@@ -1,5 +1,7 @@
 """The tuner may pick any of a kernel's candidates, so each of them has to be right."""
 
+import math
+
 import numpy as np
 import pytest
 from op_cases_base import Case, f
@@ -36,14 +38,14 @@ LAYERS = [
 ]
 
 
-def check_candidates(case, precision, target, monkeypatch):
+def check_candidates(case, precision, target, monkeypatch, select=list):
     from graphferry.backends.cuda import building
 
     tried, most = 0, 1
 
     def one_each(kernel, now, _):
         nonlocal most
-        configs = kernel.configs(now, target)
+        configs = select(kernel.configs(now, target))
         most = max(most, len(configs))
         return [configs[tried % len(configs)], *configs]  # The others serve if it needs too much shared memory.
 
@@ -55,9 +57,19 @@ def check_candidates(case, precision, target, monkeypatch):
     assert most > 1
 
 
+def one_of_each_kind(configs):
+    """The candidates that take different paths through a template; of each, the one with the fewest blocks."""
+    kinds = {}
+    for config in sorted(configs, key=lambda config: -math.prod(config.tile) / config.split):
+        uneven = any(side & (side - 1) for side in config.tile)
+        kinds.setdefault((config.split > 1, config.unroll > 1, bool(config.resident), uneven), config)
+    return list(dict.fromkeys([*kinds.values(), *configs[-1:] * (len(kinds) == 1)]))
+
+
+@pytest.mark.parametrize("select", [one_of_each_kind, pytest.param(list, marks=pytest.mark.slow, id="all")])
 @pytest.mark.parametrize("case", LAYERS, ids=lambda case: case.name)
-def test_interpreter(case, interpreter, monkeypatch):
-    check_candidates(case, "fp16", SMALL_HOPPER if "tall" in case.name else H100, monkeypatch)
+def test_interpreter(case, select, interpreter, monkeypatch):
+    check_candidates(case, "fp16", SMALL_HOPPER if "tall" in case.name else H100, monkeypatch, select)
 
 
 @pytest.mark.gpu
