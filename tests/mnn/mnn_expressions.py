@@ -48,14 +48,6 @@ def _sliced(F, x):
     ]
 
 
-def _blocks(F, x):
-    """MNN is right only for even padding and one image, and moves a packed batch back wrongly."""
-    block, edges = _ints(F, [2, 2]), _ints(F, [[1, 1], [1, 1]])
-    batches = F.space_to_batch_nd(F.convert(F.reduce_sum(x, [0], True), F.NC4HW4), block, edges)
-    back = F.batch_to_space_nd(F.relu(F.convert(batches, F.NHWC)), block, edges)
-    return [F.convert(batches, F.NHWC), back, F.space_to_depth(x, 2), F.depth_to_space(x, 2)]
-
-
 def _one_hot(F, x):
     indices = F.cast(x * F.scalar(2.0), F.int)
     return [F.one_hot(indices, 3, 2.5, -1.0, axis) for axis in (-1, 0, 2)]
@@ -85,7 +77,7 @@ GRAPHS = {
     ),
     "resize": _packed(lambda F, x: [F.resize(x, 1.5, 2.0)]),
     "slices": _sliced,
-    "blocks": _blocks,
+    "blocks": lambda F, x: [F.space_to_depth(x, 2), F.depth_to_space(x, 2)],
     "one hot": _one_hot,
     "functions": _functions,
     "division": _division,

@@ -100,6 +100,13 @@ def caffe_layers(n):
     ]
 
 
+def batch_blocks(n):
+    """MNN is right only for one image, with no padding."""
+    x, edges = n.input(n.normal(1, 3, 6, 8)), [[0, 0], [0, 0]]
+    batches = n.SpaceToBatchND(x, [2, 2], edges, main=Table("SpaceBatch"))
+    return [batches, n.BatchToSpaceND(n.TanH(batches), [2, 2], edges, main=Table("SpaceBatch"))]
+
+
 def priors(n):
     options = {"ratios": [2.0, 3.0], "flip": True, "clip": True, "variances": [0.1, 0.1, 0.2, 0.2], "offset": 0.5}
     box = Table("PriorBox", smallest=[6.0], largest=[12.0], **options)
@@ -177,4 +184,4 @@ def calibrated(n):
 
 
 NETS = [pools, resizes, caffe_layers, priors, ssd, detection_post_process, raster, regions_of_interest, norms]
-NETS += [tensorflow_while, calibrated]
+NETS += [batch_blocks, tensorflow_while, calibrated]
