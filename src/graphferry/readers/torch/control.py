@@ -9,6 +9,7 @@ import onnx_ir as ir
 import sympy
 import torch
 from onnx_ir import Value
+from torch.utils._pytree import tree_leaves
 
 from graphferry.graph.builder import fresh_name
 from graphferry.graph.editing import remove
@@ -60,15 +61,21 @@ def _inside(recorder: "Recorder", scope: Any, test: Any = sympy.true) -> Iterato
 
 def _trace(recorder: "Recorder", scope: Any, test: Any, run: Callable[[], list[Any]], lists: Sequence[Any]) -> _Side:
     """The results end with what each of `lists` held afterwards. The lists themselves are left as they were."""
-    saved, stamps = [list(each) for each in lists], dict(scope.stamps)
+    saved, stamps = [each.copy() for each in lists], dict(scope.stamps)
     try:
         with _inside(recorder, scope, test):
-            results = [*run(), *map(list, lists)]
+            results = [*run(), *(each.copy() for each in lists)]
     finally:
         for each, items in zip(lists, saved, strict=True):
-            each[:] = items
+            _refill(each, items)
     changed = [root for root, stamp in scope.stamps.maps[0].items() if stamp is not stamps.get(root)]
     return _Side(scope, results, [root for root in changed if root.depth <= recorder.depth])
+
+
+def _refill(container: Any, items: Any) -> None:
+    items = items.copy()
+    container.clear()
+    container.update(items) if isinstance(container, dict) else container.extend(items)
 
 
 def _discard(scopes: list[Any]) -> None:
@@ -89,7 +96,7 @@ def _finish(
         recorder.write(root, value)
     count = len(results) - len(lists)
     for each, items in zip(lists, results[count:], strict=True):
-        each[:] = items
+        _refill(each, items)
     for source in sources:
         _link(recorder, results, source)
     return results[:count]
@@ -104,7 +111,7 @@ def _link(recorder: "Recorder", results: Sequence[Any], sources: Sequence[Any]) 
 def branch(
     recorder: "Recorder", test: Any, yes: Callable[[], Any], no: Callable[[], Any], lists: Sequence[Any] = ()
 ) -> list[Any]:
-    """Each side returns a list. `lists` are those that a side might change."""
+    """Each side returns a list. `lists` are the lists and dicts that a side might change."""
     test, sizes = truth(test), recorder.sizes
     if (known := sizes.settled(test)) is not None:
         return yes() if known else no()
@@ -194,8 +201,9 @@ def _loop(
     scopes: list[Any],
 ) -> list[Any]:
     """The body is traced for the state as it starts, and again with less known while it changes."""
-    starts = [*state, *map(list, lists)]
-    form: Any = [*map(Same, state), *([*map(Same, each)] for each in lists)]
+    starts = [*state, *(each.copy() for each in lists)]
+    form: Any = [*map(Same, state)]
+    form += [{key: Same(x) for key, x in xs.items()} if isinstance(xs, dict) else [*map(Same, xs)] for xs in lists]
     written: list[Record] = []
     refused = len(recorder.refusals)
     for _ in range(_MOST_PASSES):
@@ -213,7 +221,7 @@ def _loop(
 
         def run(before: list[Any] = before, step: Any = step) -> list[Any]:
             for each, items in zip(lists, before[len(state) :], strict=True):
-                each[:] = items
+                _refill(each, items)
             again, after = body(step + first, before[: len(state)])
             return [truth(again), *after]
 
@@ -242,6 +250,11 @@ def _argument(g: Any, kind: Any, sizes: Sequence[Any]) -> Value:
     return value
 
 
+def _plain(result: Any) -> Any:
+    """An FX graph returns a list that can't be changed."""
+    return tuple(result) if isinstance(result, list) else result
+
+
 def higher_order(recorder: "Recorder | None", name: str, *args: Any) -> Any:
     """The ops of an exported program that take functions. Without a recorder, they run on real tensors."""
     if name == "wrap_with_set_grad_enabled" or (name == "wrap_with_autocast" and not args[2]):
@@ -251,7 +264,7 @@ def higher_order(recorder: "Recorder | None", name: str, *args: Any) -> Any:
         test, yes, no, operands = args
         if recorder is None:
             return (yes if test else no)(*operands)
-        return tuple(branch(recorder, test, lambda: list(yes(*operands)), lambda: list(no(*operands))))
+        return branch(recorder, test, lambda: [_plain(yes(*operands))], lambda: [_plain(no(*operands))])[0]
     if name != "while_loop":
         raise Decline(f"higher_order.{name} is not supported")
     test, step, state, others = args
@@ -261,7 +274,7 @@ def higher_order(recorder: "Recorder | None", name: str, *args: Any) -> Any:
         return result[0] if isinstance(result, tuple | list) else result
 
     def body(_: Any, state: Any) -> tuple[Any, list[Any]]:
-        return goes_on(state := list(step(*state, *others))), state
+        return goes_on(state := tree_leaves(step(*state, *others))), state
 
     if recorder is not None:
         return tuple(loop(recorder, END, goes_on(state), list(state), body))

@@ -13,7 +13,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from graphferry.errors import ModelError
 from graphferry.readers.torch.program import Input, Program, by_position, is_array, paths, refilled
 
-_OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "floordiv", ast.Mod: "mod"}
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+}
 _OPERATORS |= {ast.Div: "truediv", ast.USub: "neg", ast.Not: "not_", ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt"}
 _OPERATORS |= {ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 # Functions of numbers that a program may name.

@@ -74,6 +74,8 @@ def join(recorder: Any, a: Any, b: Any, test: Any = None) -> Any:
         unchanged = all(map(_equal, (x.value if isinstance(x, Same) else x for x in a), b))
         if unchanged or not (is_open(a) or is_open(b)):
             return _like(a, [join(recorder, x, y, test) for x, y in zip(a, b, strict=True)])
+    if isinstance(a, dict) and isinstance(b, dict) and list(a) == list(b):
+        return {key: join(recorder, a[key], b[key], test) for key in a}
     slots = [_slot(recorder, x) for x in (a, b) if not (isinstance(x, list) and not x)]
     return _widest(slots)
 
@@ -118,8 +120,8 @@ def _widest(slots: list[Any]) -> Slot:
 
 def leaves(g: Context, form: Any, x: Any) -> Iterator[Value]:
     """The values that fill the form's slots, on a path where the variable is `x`."""
-    if isinstance(form, list | tuple):
-        for index, part in enumerate(form):
+    if isinstance(form, list | tuple | dict):
+        for index, part in form.items() if isinstance(form, dict) else enumerate(form):
             yield from leaves(g, part, x if x is UNSET else x[index])
     elif isinstance(form, Slot) and form.kind == "items":
         yield sequence(g, [] if x is UNSET else x, form.dtype)
@@ -141,6 +143,8 @@ def build(g: Context, form: Any, values: Iterator[Value] | None) -> Any:
     """The variable, from the values of its slots. Without any, each becomes an input of the graph."""
     if isinstance(form, Same):
         return form.value
+    if isinstance(form, dict):
+        return {key: build(g, part, values) for key, part in form.items()}
     if not isinstance(form, Slot):
         return _like(form, [build(g, part, values) for part in form])
     if values is None:

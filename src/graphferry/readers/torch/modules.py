@@ -29,6 +29,7 @@ _NUMBER_TYPES = {"IntType": torch.int64, "FloatType": torch.float64, "BoolType":
 
 def from_module(module: torch.nn.Module, example: Any, ranges: Mapping[str, Any]) -> Program:
     """Arguments that aren't tensors keep the example's values."""
+    module = module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else module
     signature = inspect.signature(module.forward)
     if example is None and not ranges:
         required = [p.name for p in signature.parameters.values() if p.default is p.empty and p.kind != p.VAR_KEYWORD]
@@ -54,6 +55,8 @@ def from_module(module: torch.nn.Module, example: Any, ranges: Mapping[str, Any]
             if recorder is not None:  # As under torch.export, which libraries test for.
                 for context in (_compiling_state_context, _NonStrictTorchFunctionHandler, _override_builtin_ops):
                     stack.enter_context(context())
+                # Dynamo would give up on the code of torch.cond and of compiled parts, for the rest of the process.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             return module(*arguments.args, **arguments.kwargs)
 
     def scripted() -> Program:

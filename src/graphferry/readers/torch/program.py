@@ -93,7 +93,7 @@ def as_tensor(x: Any, name: str) -> torch.Tensor:
         x = np.asarray(x)
         if x.dtype.name == "bfloat16":
             return torch.tensor(x.astype(np.float32)).bfloat16()
-        return torch.from_numpy(x.astype(x.dtype.newbyteorder("="), order="C"))
+        return torch.from_numpy(np.require(x, x.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {name!r} can't be made a tensor: {error}") from error
 

@@ -76,9 +76,17 @@ class Recorder(TorchDispatchMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        # In inference mode, ops such as linear and lstm arrive whole.
-        oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)
-        with torch.inference_mode(), oblivious, enable_python_dispatcher(), self.fakes, self, _Calls(self.sizes):
+        keys = torch._C.DispatchKey
+        with (
+            torch.inference_mode(),  # In this mode, ops such as linear and lstm arrive whole.
+            torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(keys.ADInplaceOrView)),  # for views of weights
+            torch.autocast("cpu", enabled=False),
+            torch.fx.experimental._config.patch(backed_size_oblivious=True),
+            enable_python_dispatcher(),
+            self.fakes,
+            self,
+            _Calls(self.sizes),
+        ):
             yield
 
     def builder(self, kind: str) -> Context:

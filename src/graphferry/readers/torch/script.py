@@ -1,7 +1,10 @@
 """Interprets a TorchScript graph: its tensor ops go to the recorder, and its branches and loops to `control`."""
 
+import collections
 import functools
+import re
 import types
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,12 +19,28 @@ from graphferry.registry import Decline
 if TYPE_CHECKING:
     from graphferry.readers.torch.recording import Recorder
 
+_SEVERAL = ("prim::If", "prim::Loop", "prim::ListUnpack", "prim::TupleUnpack", "prim::ConstantChunk")
+_CHANGES = (
+    "append",
+    "extend",
+    "insert",
+    "pop",
+    "reverse",
+    "clear",
+    "update",
+    "setdefault",
+    "add_",
+    "_set_item",
+    "Delete",
+)
+
 
 class Interpreter:
     def __init__(self, recorder: "Recorder") -> None:
         self.recorder = recorder
         self.variables: dict[int, Any] = {}
         self._attributes: dict[tuple[Any, str], Any] = {}  # The module itself is never changed.
+        self._kept: dict[int, str] = {}  # its lists and dicts, by id
 
     def call(self, function: Any, arguments: list[Any]) -> Any:
         graph = function.graph.copy()
@@ -64,8 +83,7 @@ class Interpreter:
             case "prim::Uninitialized":
                 return UNSET
             case "prim::TupleConstruct":
-                names = getattr(node.output().type(), "field_names", lambda: None)()
-                return _named_tuple(tuple(names))(*xs) if names else tuple(xs)
+                return _tuple_type(node.output().type().str())(xs)
             case "prim::isinstance":
                 return any(
                     _is_instance(xs[0], name) for name in str(node).split("types=[")[1].split("](")[0].split(", ")
@@ -78,10 +96,14 @@ class Interpreter:
             case "prim::Loop":
                 return control.loop(self.recorder, xs[0], xs[1], xs[2:], self._body(node), self._lists(node))
         name = kind.split("::")[-1]
+        if name == "len" and isinstance(xs[0], _Parts):
+            return xs[0].count
         if xs and is_open(xs[0]) and name not in ("append", "unchecked_cast", "ListConstruct", "__is__", "__isnot__"):
             return read_items(self.recorder.builder(name), name, *xs)
-        if name == "_set_item" and isinstance(xs[0], dict) and self.recorder.depth:
-            raise Decline("it changes a dict inside a branch or loop that is decided at run time")
+        if name in _CHANGES and (kept := self._kept.get(id(xs[0]))):
+            raise Decline(f"it changes {kept!r}, so each call depends on the last")
+        if name in ("unbind", "split") and (parts := _Parts.of(node, *xs)):
+            return parts
         if kind.startswith(("aten::", "prim::")):
             has_tensor = any(isinstance(x, torch.Tensor) for x in xs)
             function = BUILTINS.get(name) or (None if has_tensor else ON_NUMBERS.get(name))
@@ -97,10 +119,10 @@ class Interpreter:
         return body
 
     def _lists(self, node: Any, test: Any = None) -> list[Any]:
-        """The lists that the node's blocks might change."""
-        if isinstance(test, bool):
+        """The lists and dicts that the node's blocks might change."""
+        if isinstance(test, bool) or not _changes_containers(node):
             return []
-        return list({id(x): x for x in self.variables.values() if isinstance(x, list)}.values())
+        return list({id(x): x for x in _containers(tuple(self.variables.values()))}.values())
 
     def _attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, types.SimpleNamespace):
@@ -108,6 +130,7 @@ class Interpreter:
         if (owner, name) not in self._attributes:
             found = owner.getattr(name) if isinstance(owner, torch._C.ScriptModule) else getattr(owner, name)
             self._attributes[owner, name] = False if name == "training" else getattr(found, "_c", found)
+            self._kept |= dict.fromkeys(map(id, _containers(found)), name)
         return self._attributes[owner, name]
 
     def _set_attribute(self, owner: Any, name: str, new: Any) -> None:
@@ -121,18 +144,54 @@ class Interpreter:
         self._attributes[owner, name] = new
 
 
-_SEVERAL = ("prim::If", "prim::Loop", "prim::ListUnpack", "prim::TupleUnpack", "prim::ConstantChunk")
-
-
 def _same_tensors(a: Any, b: Any) -> bool:
     return isinstance(a, list) and [*map(id, a)] == [*map(id, b)]
 
 
 @functools.cache
-def _named_tuple(names: tuple[str, ...]) -> Any:
-    import collections
+def _tuple_type(text: str) -> Any:
+    """PyTorch tells the names only in print: `NamedTuple(a : Tensor, b : (int, int))`."""
+    if not text.startswith("NamedTuple("):
+        return tuple
+    found = re.finditer(r"(\w+) :", text)
+    names = [x[1] for x in found if text.count("(", 0, x.start()) - text.count(")", 0, x.start()) == 1]
+    return collections.namedtuple("Result", names, rename=True)._make  # type: ignore[attr-defined]
 
-    return collections.namedtuple("Result", names, rename=True)
+
+def _containers(x: Any) -> Iterator[Any]:
+    if isinstance(x, list | dict):
+        yield x
+    if isinstance(x, list | dict | tuple | types.SimpleNamespace):
+        x = vars(x) if isinstance(x, types.SimpleNamespace) else x
+        for item in x.values() if isinstance(x, dict) else x:
+            yield from _containers(item)
+
+
+def _changes_containers(node: Any) -> bool:
+    inner = (each for block in node.blocks() for each in block.nodes())
+    return node.kind().split("::")[-1] in _CHANGES or any(map(_changes_containers, inner))
+
+
+class _Parts:
+    """A tensor's rows or pieces, for code that only counts and picks them. A list would fix their number."""
+
+    def __init__(self, x: torch.Tensor, axis: int, size: Any) -> None:
+        self.x, self.axis, self.size = x, axis, size
+        self.count = x.shape[axis] if size is None else torch.sym_max((x.shape[axis] + size - 1) // size, 1)
+
+    @staticmethod
+    def of(node: Any, x: Any, *rest: Any) -> "_Parts | None":
+        if not isinstance(x, torch.Tensor) or isinstance(rest[0], list) or isinstance(x.shape[rest[-1]], int):
+            return None
+        if any(use.user.kind() not in ("aten::len", "aten::__getitem__") for use in node.output().uses()):
+            return None
+        return _Parts(x, rest[-1], rest[0] if len(rest) > 1 else None)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        if self.size is None:
+            return self.x.select(self.axis, index)
+        start = index % self.count * self.size
+        return self.x.narrow(self.axis, start, torch.sym_min(self.size, self.x.shape[self.axis] - start))
 
 
 def _is_instance(x: Any, name: str) -> bool:
@@ -160,7 +219,12 @@ def _operator(node: Any, xs: list[Any]) -> Any:
         xs = [x.node.pytype(x) if isinstance(x, SYMBOLIC) else x for x in xs]
     count = sum(not argument.kwarg_only for argument in op._schema.arguments)
     keywords = {argument.name: x for argument, x in zip(op._schema.arguments[count:], xs[count:], strict=False)}
-    return op(*map(_on_host, xs[:count]), **{name: _on_host(x) for name, x in keywords.items()})
+    try:
+        return op(*map(_on_host, xs[:count]), **{name: _on_host(x) for name, x in keywords.items()})
+    except RuntimeError as error:
+        if "guard on data-dependent" not in str(error):
+            raise
+        raise Decline("a size or an argument that it needs fixed is computed from data") from error
 
 
 @functools.cache

@@ -111,7 +111,11 @@ op("avg_pool3d")(_average_pool(3))
 
 
 def _adaptive(g: Context, kind: str, x: Tensor, sizes: list[Any]) -> Tensor:
+    has_global = x.dtype in (torch.float32, torch.float16)  # in ONNX Runtime
+
     def build(x: Any) -> Value:
+        if has_global and all(isinstance(size, int) and size == 1 for size in sizes):
+            return g.node(f"Global{kind}Pool", x)
         if all(isinstance(size, int) for size in sizes):
             return g.composite(f"Adaptive{kind}Pool", x, output_size=sizes)
         return g.composite(f"Adaptive{kind}Pool", x, sizes)
