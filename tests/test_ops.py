@@ -60,9 +60,11 @@ def check(case, backend, precision="fp32"):
             results = engine.run(feed)
             assert list(results) == [output.name for output in model.graph.output]
             for (name, got), want in zip(results.items(), wanted, strict=True):
-                assert_matches(name, got, want, TOLERANCE[precision])
+                assert_matches(name, got, want, 1e-4 if backend == "mnn" else TOLERANCE[precision])
             if backend == "cuda":
                 compiles.add(engine.compiles)
+        if backend == "mnn":
+            assert any(s.backend != "mnn" for s in engine.placement) == (case.name in LEAVE_MNN), str(engine.placement)
         if backend == "cuda":
             assert_placed(case, engine)
             assert len(compiles) == 1, "a new size was compiled for"
@@ -92,6 +94,23 @@ def test_names_are_unique():
 @pytest.mark.parametrize(("case", "precision"), rows("fp32"))
 def test_onnxruntime(case, precision):
     check(case, "onnxruntime", precision)
+
+
+# What MNN has no exact form of runs on ONNX Runtime. Its tanh, softmax and Winograd kernels are coarser.
+LEAVE_MNN = {"int64 past 32 bits", "pow integer", "reduce integers", "matmul integer", "float64", "cast to float64"}
+LEAVE_MNN |= {"resize cubic inside only", "resize antialiased", "grid sample cubic", "unique"}
+LEAVE_MNN |= {"scatter elements with repeats"}
+WIDE_INPUTS = ("bitwise int64", "clip integer")
+
+
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_mnn(case):
+    pytest.importorskip("MNN")
+    if case.name in WIDE_INPUTS:
+        with pytest.raises(gf.InputError, match="doesn't fit 32 bits"):
+            check(case, "mnn")
+    else:
+        check(case, "mnn")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import numpy as np
 
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 2e-2}
 OP_TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 5e-3}
+MNN_TOLERANCE = 2e-3  # In MNN's runtime, whose exponentials and Winograd convolutions are coarser.
+INT8_TOLERANCE = 5e-2  # For weights stored in 8 bits.
 
 # An output whose root mean square is below this is measured against the floor, not against itself.
 FLOOR = 1e-3

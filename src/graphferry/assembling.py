@@ -1,16 +1,18 @@
 """Turns a model into a program: the precision's pass, the partition, and a runner for each part."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
 from graphferry.backends import onnxruntime
-from graphferry.graph import clone, composites
-from graphferry.partition import Part, as_model, partition
+from graphferry.errors import UnsupportedError
+from graphferry.graph import clone, composites, subgraphs
+from graphferry.partition import Part, as_model, operands, partition
 from graphferry.program import Program, Segment, Step
+from graphferry.registry import Decline
 
 
 def on_cpu(model: ir.Model, threads: int | None) -> Program:
@@ -43,7 +45,43 @@ def on_gpu(model: ir.Model, device: Any, threads: int | None, precision: str, ke
     def plan(part: Part, inputs: Sequence[Any]) -> Plan:
         return build(trace(part, inputs, precision), device.target, device, inputs)
 
-    model, parts = gpu_parts(model, precision, kept)
+    def executor(part: Part) -> Executor:
+        return Executor(device, partial(plan, part), host_inputs(part))
+
+    steps, outputs = _steps(*gpu_parts(model, precision, kept), "cuda", executor, threads)
+    return Program(steps, outputs, precision, sorted(kept))
+
+
+def on_mnn(model: ir.Model, threads: int | None) -> Program:
+    """The nodes that the writer refuses run on ONNX Runtime, and so do those that read an int64 from them."""
+    from graphferry.backends import mnn
+
+    refused: dict[str | None, str] = {}
+    wide: set[ir.Value] = set()
+
+    def check(node: ir.Node) -> None:
+        reason = next((refused[n.name] for n in (node, *inner_nodes(node)) if n.name in refused), None)
+        if reason or not wide.isdisjoint(operands(node)):
+            wide.update(y for y in node.outputs if y.dtype == ir.DataType.INT64)
+            raise Decline(reason or "it reads an int64 that may not fit MNN's 32 bits")
+
+    def inner_nodes(node: ir.Node) -> list[ir.Node]:
+        return [inner for graph in subgraphs(node) for inner in graph.all_nodes()]
+
+    while True:
+        parts = partition(model.graph, check, lambda nodes: ((), {}))
+        try:
+            return Program(*_steps(model, parts, "mnn", lambda p: mnn.Runner(as_model(model, p), threads), threads))
+        except UnsupportedError as error:
+            if all(name in refused for name, _, _ in error.nodes):
+                raise
+            refused.update({name: reason for name, _, reason in reversed(error.nodes)})
+
+
+def _steps(
+    model: ir.Model, parts: list[Part], backend: str, make_runner: Callable[[Part], Any], threads: int | None
+) -> tuple[list[Step], list[int]]:
+    """The steps, and the numbers of the model's outputs."""
     numbers = {value: number for number, value in enumerate(model.graph.inputs)}
     fresh, steps = itertools.count(len(numbers)), []
     for part in parts:
@@ -53,7 +91,7 @@ def on_gpu(model: ir.Model, device: Any, threads: int | None, precision: str, ke
         if reasons:
             segment, runner = Segment("onnxruntime", names, reasons), onnxruntime.Runner(as_model(model, part), threads)
         else:
-            segment, runner = Segment("cuda", names), Executor(device, partial(plan, part), host_inputs(part))
+            segment, runner = Segment(backend, names), make_runner(part)
         steps.append(Step(segment, runner, [numbers[v] for v in part.inputs], [next(fresh) for _ in part.outputs]))
         numbers.update(zip(part.outputs, steps[-1].outputs, strict=True))
-    return Program(steps, [numbers[value] for value in model.graph.outputs], precision, sorted(kept))
+    return steps, [numbers[value] for value in model.graph.outputs]

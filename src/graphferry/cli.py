@@ -15,7 +15,7 @@ _EXIT_CODES = "exit codes: 0 success, 1 error, 2 wrong usage, 3 the numbers diff
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="graphferry", description="Run and convert PaddlePaddle, PyTorch and ONNX models.", epilog=_EXIT_CODES
+        prog="graphferry", description="Run and convert PaddlePaddle, PyTorch, MNN and ONNX models.", epilog=_EXIT_CODES
     )
     parser.add_argument("--version", action="version", version=f"graphferry {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -24,16 +24,17 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES, allow_abbrev=False)
         add = sub.add_argument
         add("--json", action="store_true", help="print the report as JSON")
+        precisions = ["fp32", "tf32", "fp16"] + ["int8"] * (name == "convert")
         if takes_model:
             add(
                 "model",
                 metavar="MODEL",
-                help="a Paddle model (file, folder or prefix), or a .pt, .pt2, .onnx or .gfe file",
+                help="a Paddle model (file, folder or prefix), or a .pt, .pt2, .onnx, .mnn or .gfe file",
             )
             add("--input", metavar="IN.npz", help="the inputs, by name")
             add("--shape", action="append", default=[], metavar="NAME=DIMS", help="as in x=1:8x3x224x224; repeatable")
-            add("--backend", default="auto", help="cuda, onnxruntime or auto (default: cuda if a GPU is usable)")
-            add("--precision", default="fp32", choices=("fp32", "tf32", "fp16"), help="default: fp32")
+            add("--backend", default="auto", help="cuda, onnxruntime, mnn or auto (default: cuda if a GPU is usable)")
+            add("--precision", default="fp32", choices=precisions, help="default: fp32")
             add("--device", type=_whole(0), default=0, metavar="N", help="the GPU's number (default: 0)")
             add("--threads", type=_whole(1), metavar="N", help="CPU threads (default: one for each core)")
         return add
@@ -41,8 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command("run", "Run a model on the arrays of an .npz file.")
     add("--output", required=True, metavar="OUT.npz", help="where the outputs go, by name")
 
-    add = command("convert", "Write a model as ONNX or as an engine, and check the result by running it.")
-    add("output", metavar="OUT", help="an .onnx or .gfe file")
+    add = command("convert", "Write a model as ONNX, MNN or an engine, and check the result by running it.")
+    add("output", metavar="OUT", help="an .onnx, .mnn or .gfe file")
     add("--opset", type=int, help="the ONNX opset, from 11 up (default: 21)")
     add("--tolerance", type=float, help="the largest error allowed (default: by precision)")
     add("--no-check", action="store_true", help="don't run the written file")

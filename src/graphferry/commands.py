@@ -11,6 +11,7 @@ from typing import Any
 
 import graphferry as gf
 from graphferry import files
+from graphferry.accuracy import INT8_TOLERANCE
 from graphferry.errors import InputError, printable
 from graphferry.examples import Arrays, NoExample, describe
 from graphferry.opening import is_engine_file, open_engine
@@ -46,12 +47,12 @@ def convert(args: Namespace) -> int:
     output = Path(args.output)
     if is_engine_file(args.model):
         raise InputError(f"{args.model} is an engine, which can't be converted; give the model that it was built from")
-    if output.suffix.lower() not in (".onnx", ".gfe"):
-        raise InputError(f"cannot write {output}: the name must end in .onnx or .gfe")
-    if is_engine_file(output) and args.opset is not None:
+    if output.suffix.lower() not in (".onnx", ".mnn", ".gfe"):
+        raise InputError(f"cannot write {output}: the name must end in .onnx, .mnn or .gfe")
+    if output.suffix.lower() != ".onnx" and args.opset is not None:
         raise InputError("--opset is for .onnx files")
     if not is_engine_file(output) and args.backend not in ("auto", "onnxruntime"):
-        raise InputError("--backend is for .gfe files; an .onnx file is the same for every backend")
+        raise InputError("--backend is for .gfe files; an .onnx or .mnn file is the same for every backend")
     files.check_target(output, [args.model])
     _progress(f"reading {args.model}")
     model = gf.load(args.model, _inputs(args), _shapes(args))
@@ -86,6 +87,8 @@ def _check(args: Namespace, model: "gf.Model", draft: Path) -> tuple[Any, str | 
     _progress("checking it")
     precision = "fp32" if is_engine_file(draft) else args.precision  # An engine knows its own.
     options = {"precision": precision, "tolerance": args.tolerance, "device": args.device, "threads": args.threads}
+    if precision == "int8":
+        options |= {"precision": "fp32", "tolerance": INT8_TOLERANCE if args.tolerance is None else args.tolerance}
     try:
         check = gf.verify(model, draft, **options)
     except NoExample as error:
@@ -113,7 +116,8 @@ def bench(args: Namespace) -> int:
 def ops(args: Namespace) -> int:
     from graphferry import opsets
     from graphferry.backends.cuda.ops.registry import OPS
-    from graphferry.readers import paddle
+    from graphferry.readers import mnn, paddle
+    from graphferry.writers.mnn import CONVERTERS as MNN_WRITTEN
 
     support = paddle.support()
     read = [name for name, reason in support.items() if reason is None]
@@ -123,11 +127,16 @@ def ops(args: Namespace) -> int:
         _paragraph(read),
         f"Paddle ops that are refused ({len(refused)}):",
         *(f"  {name}: {reason}" for name, reason in refused.items()),
+        f"MNN ops that are read ({len(mnn.CONVERTERS)}):",
+        _paragraph(sorted(mnn.CONVERTERS)),
+        f"Ops that are written to MNN ({len(MNN_WRITTEN)}), beside those that ONNX defines by others:",
+        _paragraph(sorted(MNN_WRITTEN)),
         f"ONNX opsets {opsets.OLDEST_READ} to {opsets.NEWEST} are read.",
         f"Ops with cuda kernels ({len(OPS)}); the rest run on onnxruntime:",
         _paragraph(sorted(OPS)),
     ]
     report = {"paddle": read, "paddle_refused": refused, "onnx_opsets": [opsets.OLDEST_READ, opsets.NEWEST]}
+    report |= {"mnn": sorted(mnn.CONVERTERS), "mnn_written": sorted(MNN_WRITTEN)}
     _report(args, report | {"cuda": sorted(OPS)}, "\n".join(lines))
     return 0
 

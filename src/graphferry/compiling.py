@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphferry import accuracy, assembling, engine_file
-from graphferry.backends import onnxruntime
+from graphferry.backends import mnn, onnxruntime
 from graphferry.backends.cuda.runtime.devices import open_device
 from graphferry.engine import Engine
 from graphferry.errors import BackendError, InputError
@@ -19,7 +19,7 @@ from graphferry.model import Example, Model, load
 from graphferry.passes.ranges import overflowing
 from graphferry.program import Program
 
-BACKENDS = ("auto", "cuda", "onnxruntime")
+BACKENDS = ("auto", "cuda", "onnxruntime", "mnn")
 PRECISIONS = ("fp16", "tf32", "fp32")  # a precision that fails its check gives way to the next
 MOST_CHECKS = 4  # inputs whose outputs say nothing leave the check open, but not for ever
 MOST_WARM_UPS = 100  # likewise for blank inputs, of which only the first costs a run on the CPU
@@ -46,9 +46,13 @@ def compile(
             raise InputError(f"{name} {given!r} is not available; choose one of {', '.join(choices)}")
     if not isinstance(device, int) or device < 0 or not (threads is None or (isinstance(threads, int) and threads > 0)):
         raise InputError(f"device must be 0 or more, and threads 1 or more; got {device!r} and {threads!r}")
+    if backend == "mnn" and not mnn.is_installed():
+        raise BackendError("the mnn backend needs the mnn extra: pip install '.[mnn]' in a clone")
     gpu = _gpu_for(backend, device)
     source = Source(load(model, example, shapes), backend, gpu, threads)
-    if gpu is None:
+    if backend == "mnn":
+        program = assembling.on_mnn(source.model.graph, threads)
+    elif gpu is None:
         program = assembling.on_cpu(source.model.graph, threads)
     else:
         program, source.unchecked = source.assemble(precision), precision != "fp32"
@@ -58,7 +62,8 @@ def compile(
             program.run(inputs)
         elif not source.unchecked:
             source.prebuild(program, {})
-    return Engine(source.model.inputs, source.model.outputs, "cuda" if gpu else "onnxruntime", program, source)
+    used = "cuda" if gpu else "mnn" if backend == "mnn" else "onnxruntime"
+    return Engine(source.model.inputs, source.model.outputs, used, program, source)
 
 
 def _gpu_for(backend: str, ordinal: int) -> Any:

@@ -19,6 +19,7 @@ from graphferry.graph.shapes import name_input_dims
 from graphferry.passes.fp16 import to_float16
 from graphferry.passes.ranges import overflowing
 from graphferry.signature import TensorSpec
+from graphferry.writers import mnn as mnn_writer
 from graphferry.writers import onnx as onnx_writer
 
 
@@ -34,10 +35,18 @@ class Model:
     sources: list[Path]
 
     def save(self, path: StrPath, opset: int | None = None, precision: str = "fp32") -> None:
-        """Writes an .onnx file, whole or not at all. With 'fp16', inputs and outputs still keep their types."""
+        """Writes an .onnx or .mnn file, whole or not at all. With 'fp16', inputs and outputs keep their types.
+
+        For an .mnn file, `precision` is how the weights are stored, and may also be 'int8'.
+        """
         path = Path(path)
+        if path.suffix.lower() == ".mnn":
+            if opset is not None or precision not in mnn_writer.PRECISIONS:
+                raise InputError("an .mnn file has no opset, and holds its weights in fp32, fp16 or int8")
+            check_target(path, self.sources)
+            return mnn_writer.write(self.graph, path, precision, self.sources)
         if path.suffix.lower() != ".onnx":
-            raise InputError(f"cannot write {path}: a model is saved as .onnx (an engine, from compile, as .gfe)")
+            raise InputError(f"cannot write {path}: a model is saved as .onnx or .mnn, and an engine as .gfe")
         if precision not in ("fp32", "fp16"):
             raise InputError(f"an ONNX file is saved in fp32 or fp16, not {precision!r}")
         check_target(path, self.sources)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ import onnx_ir as ir
 
 import graphferry as gf
 from graphferry import readers
-from graphferry.accuracy import TOLERANCES, Comparison, Status, compare
+from graphferry.accuracy import MNN_TOLERANCE, TOLERANCES, Comparison, Status, compare
+from graphferry.backends import mnn
 from graphferry.backends.onnxruntime import Runner, StockSession
 from graphferry.errors import BackendError, InputError, printable
 from graphferry.examples import Arrays, Example, check_example, describe, inputs_line, run_on_generated
@@ -93,14 +95,22 @@ def verify(
         raise InputError("expected outputs need the inputs that they were recorded for (--input or example=)")
 
     generated = inputs is None and expected is None
+    run: Run
     with ExitStack() as stack:
-        source, engine = (loaded or model) if other is None else other, None
+        source, engine, stock = (loaded or model) if other is None else other, None, "ONNX Runtime"
+        as_mnn = loaded if _is_file(other) and readers.mnn.recognizes(Path(other)) else None
         if backend in ("auto", "onnxruntime") and _is_onnx_file(other):
             run = StockSession(os.fspath(other), threads).run
+        elif as_mnn and backend in ("auto", "mnn") and mnn.is_installed():
+            readers.read(other)  # MNN itself crashes on a damaged file.
+            run, stock = _named(mnn.Module(Path(other), as_mnn.graph.graph, threads).run, as_mnn), "MNN"
         else:
             own_shapes = shapes if other is not None and not is_engine_file(other) else None
             engine = stack.enter_context(open_engine(source, backend, precision, None, own_shapes, device, threads))
-            run, inputs = engine.run, None if inputs is None else check_example(engine.inputs, inputs, {})
+            if as_mnn:
+                run = partial(_run_retyped, engine, as_mnn)
+            else:
+                run, inputs = engine.run, None if inputs is None else check_example(engine.inputs, inputs, {})
         if loaded is None or expected is not None:
             got = run(inputs := inputs or {})
             reference, description, want = None, "the recorded outputs", _by_name(expected, list(got))
@@ -111,12 +121,14 @@ def verify(
             else:
                 want = reference(inputs)
             got = run(inputs)
-        where = "in stock ONNX Runtime" if engine is None else f"on {engine.backend} in {engine.precision}"
+        where = f"in stock {stock}" if engine is None else f"on {engine.backend} in {engine.precision}"
         # Another model may have been saved in `precision`, whatever it now runs in.
         if engine is not None and (other is None or engine.precision != "fp32"):
             precision = engine.precision
 
-    tolerance = TOLERANCES[precision] if tolerance is None else tolerance
+    if tolerance is None:
+        in_mnn = (stock if engine is None else engine.backend).lower() == "mnn"
+        tolerance = max(TOLERANCES[precision], MNN_TOLERANCE * in_mnn)
     outputs = _compare_all(got, want, tolerance)
     if reference and any(result.status == "failed" for result in outputs.values()):
         outputs = _excuse_unstable(outputs, want, reference(_nudged(inputs, _ROUNDING[precision])), tolerance)
@@ -128,10 +140,27 @@ def verify(
     return Verification(subject, description, describe(inputs), generated, tolerance, outputs)
 
 
+def _is_file(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).is_file()
+
+
 def _is_onnx_file(source: Any) -> bool:
-    if not isinstance(source, str | os.PathLike) or not Path(source).is_file():
-        return False
-    return readers.onnx.recognizes(Path(source))
+    return _is_file(source) and readers.onnx.recognizes(Path(source))
+
+
+def _named(run: Callable[[list[np.ndarray]], list[np.ndarray]], model: Model) -> Run:
+    def by_name(inputs: Arrays) -> Arrays:
+        results = run([inputs[spec.name] for spec in model.inputs])
+        return {spec.name: result for spec, result in zip(model.outputs, results, strict=True)}
+
+    return by_name
+
+
+def _run_retyped(engine: "gf.Engine", source: Model, inputs: Arrays) -> Arrays:
+    """An .mnn file has int32 and float32 where its source may have other types."""
+    types = {spec.name: spec.dtype for spec in source.outputs}
+    results = engine.run({name: mnn.narrowed(name, x) for name, x in inputs.items()})
+    return {name: y.astype(types.get(name, y.dtype)) for name, y in results.items()}
 
 
 def _reference(source: Any, model: Model, threads: int | None) -> tuple[Run, str]:
@@ -143,12 +172,7 @@ def _reference(source: Any, model: Model, threads: int | None) -> tuple[Run, str
         if _is_onnx_file(origin):
             return StockSession(str(origin), threads).run, "the source file in stock ONNX Runtime"
     origin = source if isinstance(source, onnx.ModelProto) else origin
-    runner = Runner(model.graph if origin is None else readers.read(origin), threads)
-
-    def run(inputs: Arrays) -> Arrays:
-        results = runner.run([inputs[spec.name] for spec in model.inputs])
-        return {spec.name: result for spec, result in zip(model.outputs, results, strict=True)}
-
+    run = _named(Runner(model.graph if origin is None else readers.read(origin), threads).run, model)
     state = "loaded model" if origin is None else "source as graphferry reads it, unsimplified,"
     return run, f"the {state} on the CPU (not the source framework)"
 

@@ -10,6 +10,7 @@ from graphferry.graph import constant
 from graphferry.graph.builder import Builder
 from graphferry.graph.contents import contents
 from graphferry.graph.evaluation import EVALUATORS, evaluate
+from graphferry.graph.shorthand import Shorthand
 
 # A result may always be as large as its operands, and this many elements even if that is more.
 _MOST_ELEMENTS = 2**20
@@ -28,6 +29,15 @@ def fold(g: Builder, node: ir.Node) -> list[ir.Value] | None:
     if all(k is not None and all(isinstance(n, int) for n in k.flat) for k in known):
         return [g.constant(k, y.dtype) for y, k in zip(node.outputs, known, strict=True)]
     return None
+
+
+class Folding(Shorthand):
+    """Folds each node as it is added, so that what follows sees constant axes, steps and sizes as such."""
+
+    def node(self, op: str, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
+        made = super().node(op, *inputs, outputs=outputs, domain=domain, **attributes)
+        folded = outputs == 1 and not domain and fold(self, made.producer())
+        return folded[0] if folded else made
 
 
 def _is_worth_folding(node: ir.Node) -> bool:

@@ -29,7 +29,7 @@ def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
     model = clone(model)
     composites.expand(model)
     if opset < OPSET:
-        _infer_with_independent_sizes(model)
+        infer_with_independent_sizes(model)
     if refused := pooling.spell_out(model) + opsets.convert(model, opset):
         raise UnsupportedError(f"write opset {opset}", refused)
     constants.lift(model)
@@ -61,7 +61,7 @@ def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
     return result
 
 
-def _infer_with_independent_sizes(model: ir.Model) -> None:
+def infer_with_independent_sizes(model: ir.Model) -> None:
     """Sources give one name to sizes that differ, so the rules for older opsets must not take those to be equal."""
     declared = {x: x.shape for x in model.graph.inputs if x.shape is not None}
     for x, shape in declared.items():

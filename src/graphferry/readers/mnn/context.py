@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
-from graphferry.graph.folding import fold
-from graphferry.graph.shorthand import Shorthand, T, rank
+from graphferry.graph.folding import Folding
+from graphferry.graph.shorthand import T, rank
 from graphferry.mnn_format.schema import Table
 from graphferry.registry import Decline, Function, Registry
 
@@ -41,19 +41,13 @@ def computed_type(name: str | int) -> ir.DataType:
     return _TYPES[str(name)]
 
 
-class Context(Shorthand):
+class Context(Folding):
     """A builder for one op. Its outputs get `format`, which starts as that of its first input."""
 
     def __init__(self, scope: "Scope", op: Table, formats: list[str]) -> None:
         super().__init__(scope.graph, scope.name_of(op))
         self.scope, self.op, self.refusals, self.formats = scope, op, scope.refusals, formats
         self.format: str | list[str] = formats[0] if formats else "NCHW"
-
-    def node(self, op: str, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
-        """Folds at once: MNN's converter spells out constant axes, steps and sizes as long runs of ops."""
-        made = super().node(op, *inputs, outputs=outputs, domain=domain, **attributes)
-        folded = outputs == 1 and fold(self, made.producer())
-        return folded[0] if folded else made
 
     def cast(self, x: Value, dtype: ir.DataType | None) -> Value:
         original = x.meta.get(_ORIGINAL)
