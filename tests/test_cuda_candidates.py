@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from op_cases_base import Case, f
+from op_cases_base import Case, H, W, f
 from test_ops import check
 
+import graphferry as gf
 from graphferry.backends.cuda.runtime.plan import Target
 
 H100 = Target("H100", 90, 132, 232448)
@@ -33,6 +34,7 @@ LAYERS = [
     Case("batched", lambda g, a, b: g.MatMul(a, g.Transpose(b, perm=[0, 2, 1])), f(2, 70, 384), f(2, 20, 384)),
     Case("conv", lambda g, x: g.Conv(x, g.w(24, 48, 3, 3), g.w(24), pads=[1] * 4), f(1, 48, 9, 7)),
     Case("depthwise", lambda g, x: g.Conv(x, g.w(8, 1, 5, 5), g.w(8), pads=[2] * 4, group=8), f(1, 8, 5, 28)),
+    Case("depthwise, odd width", lambda g, x: g.Conv(x, g.w(8, 1, 3, 3), strides=[1, 2], group=8), f(1, 8, 4, 55)),
     Case("pool", lambda g, x: g.GlobalAveragePool(x), f(1, 3, 150, 131, mean=1)),
     Case("attention", attention, f(1, 1, 70, 24), f(1, 1, 150, 24), f(1, 1, 150, 24)),
 ]
@@ -81,3 +83,16 @@ def test_gpu(case, precision, monkeypatch):
     real = open_gpu(0).target
     few = Target(real.name, real.architecture, 1, real.shared_bytes)
     check_candidates(case, precision, few if "tall" in case.name else real, monkeypatch)
+
+
+def test_lanes_of_several_pixels_give_way_on_a_narrow_image(cuda):
+    def write(g, x):
+        y = g.Conv(x, g.w(8, 8, 1, 1))
+        return g.Add(g.Conv(y, g.w(8, 1, 3, 3), pads=[1] * 4, group=8), y)
+
+    model, rng = Case("depthwise", write, f(1, 8, H, W)).model(), np.random.default_rng(0)
+    with gf.compile(model, backend="cuda") as engine, gf.compile(model, backend="onnxruntime") as cpu:
+        for size in [(3, 28), (84, 1), (28, 3), (12, 7), (9, 9), (2, 45), (300, 2)]:
+            x = rng.standard_normal((1, 8, *size), np.float32)
+            np.testing.assert_allclose(engine(x), cpu(x), atol=1e-5)
+        assert engine.compiles == 1

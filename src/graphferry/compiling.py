@@ -60,6 +60,7 @@ def compile(
             inputs = [source.model.example[spec.name] for spec in source.model.inputs]
             program = source.check(program, inputs) if source.unchecked else program
             program.run(inputs)
+            program.release_staging()
         elif not source.unchecked:
             source.prebuild(program, {})
     used = "cuda" if gpu else "mnn" if backend == "mnn" else "onnxruntime"

@@ -66,7 +66,8 @@ class Engine:
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The outputs by name, in the model's order. Those named in `out` are written to the buffers given there."""
-        return dict(zip(self._output_names, self._run(self._ordered(inputs), out), strict=True))
+        names, results = self._output_names, self._run(self._ordered(inputs), out)
+        return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results, strict=True))
 
     def __call__(self, *inputs: Any) -> Any:
         """Takes the inputs by position. One output comes back bare, several as a tuple."""
@@ -108,14 +109,15 @@ class Engine:
             )
         if len(inputs) == len(self._input_names):
             try:
-                return [inputs[name] for name in self._input_names]
+                return [*map(inputs.__getitem__, self._input_names)]
             except KeyError:
                 pass
         raise InputError(f"the model's inputs are {self._input_names}; got {list(inputs)}")
 
     def _accepted(self, inputs: Sequence[Any], caller: Caller | None = None) -> tuple[list[Any], Caller | None]:
         arrays: list[Any] = []
-        for spec, x in zip(self.inputs, inputs, strict=True):
+        for number, x in enumerate(inputs):
+            spec = self.inputs[number]
             if type(x) is not np.ndarray:
                 if (own := caller_of(x, caller)) is None:
                     x = _host_array(x, spec.name)
@@ -133,7 +135,9 @@ class Engine:
             with self._lock:
                 if self._origin.unchecked:
                     self._program = self._origin.check(self.program, [to_host(x, caller) for x in arrays])
-                results = self.program.run(arrays, caller, [_direct(target, arrays, targets) for target in targets])
+                    self._program.release_staging()
+                direct = targets and [_direct(target, arrays, targets) for target in targets]
+                results = self.program.run(arrays, caller, direct)
         if caller is None and not out:
             return results
         for number, result in enumerate(results):
@@ -144,7 +148,7 @@ class Engine:
                 results[number] = caller.export(result)
             elif caller is not None and isinstance(result, np.ndarray) and result.dtype.kind in "biuf":
                 results[number] = caller.export(caller.empty(result.shape, result.dtype).fill(result, caller.stream))
-        if caller is not None:
+        if caller is not None and not caller.asynchronous:
             caller.finish()
         return results
 

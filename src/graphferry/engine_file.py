@@ -11,6 +11,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, astuple
 from pathlib import Path
@@ -26,7 +27,7 @@ from graphferry.program import Program, Segment
 from graphferry.signature import TensorSpec
 
 FORMAT = 1
-PIECE = 1 << 18
+PIECE = 4 << 20  # weights are stored in members of this size, which threads read and check side by side
 MODEL_FILES = ("model.onnx", "model.onnx.data")
 
 
@@ -63,11 +64,13 @@ def write(
 
 
 def _write_plan(archive: zipfile.ZipFile, folder: str, plan: plans.Plan) -> dict[str, Any]:
-    archive.writestr(f"{folder}/constants", plan.constants.data)
+    for start in range(0, plan.constants.size, PIECE):
+        archive.writestr(f"{folder}/constants/{start}", plan.constants[start : start + PIECE].data)
     for key, binary in plan.binaries.items():
         archive.writestr(f"{folder}/{key}", binary.code)
     return {
         **{name: getattr(plan, name) for name in ("form", "steps", "guards", "outputs")},
+        "constants": plan.constants.size,
         "memory": [asdict(slot) for slot in plan.memory],
         "launches": [asdict(launch) for launch in plan.launches],
         "binaries": {
@@ -121,16 +124,20 @@ class EngineFile:
             "memory": [plans.Memory(**slot) for slot in fields["memory"]],
             "launches": [_launch(**launch) for launch in fields["launches"]],
             "binaries": {key: plans.Binary(read(f"{folder}/{key}"), *rest) for key, rest in fields["binaries"].items()},
-            "constants": self._array(f"{folder}/constants"),
+            "constants": self._constants(folder, fields["constants"]),
         }
         return plans.Plan(**fields | built)
 
-    def _array(self, name: str) -> np.ndarray:
-        """In pieces, into NumPy's huge pages: one large read spends most of its time on page faults."""
-        data = np.empty(self._archive.getinfo(name).file_size, np.uint8)
-        with self._archive.open(name) as member:
-            count = sum(member.readinto(data[at : at + PIECE].data) for at in range(0, data.size, PIECE))  # type: ignore[attr-defined]
-        return data[:count]
+    def _constants(self, folder: str, size: int) -> np.ndarray:
+        constants, starts = np.empty(size, np.uint8), range(0, size, PIECE)
+
+        def fill(start: int) -> None:
+            piece = self._archive.read(f"{folder}/constants/{start}")
+            constants[start : start + PIECE] = np.frombuffer(piece, np.uint8)
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(fill, starts))
+        return constants
 
     def extract_model(self, path: Path) -> None:
         """Writes the graph to `path`, which is named like the first of MODEL_FILES."""

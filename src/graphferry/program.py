@@ -51,6 +51,10 @@ class Program:
     def executors(self) -> list[Any]:
         return [step.runner for step in self.steps if step.segment.backend == "cuda"]
 
+    def release_staging(self) -> None:
+        for executor in self.executors:
+            executor.release_staging()
+
     def run(
         self, inputs: Sequence[Any], caller: Caller | None = None, out: Sequence[GpuArray | None] = ()
     ) -> list[Any]:

@@ -15,7 +15,7 @@ from graphferry.backends.cuda.compiler import Source, compile_all
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now
 from graphferry.backends.cuda.kernels.emitter import Emitter
 from graphferry.backends.cuda.runtime.plan import Binary, Launch, Memory, Plan, Target, aligned
-from graphferry.backends.cuda.symbolic.integers import Int
+from graphferry.backends.cuda.symbolic.integers import Int, lowest
 from graphferry.backends.cuda.symbolic.tensors import Buffer
 from graphferry.backends.cuda.tracing import Trace
 from graphferry.backends.cuda.tuning import tune
@@ -55,9 +55,9 @@ class Generator:
         shape = "x".join(str(self.sizes.now(size)) for size in kernel.shape)
         label = f"{kernel.label} {shape} [{config}]"
         sizes, work = [step(size) for size in out.sizes], kernel.extent()
-        room = step(out.scratch), step(out.counters)
+        memory, serves = (step(out.scratch), step(out.counters)), (step(work), step(kernel.room(config)))
         return Launch(
-            source.key, step(blocks), slots, sizes, *room, label, kernel.nodes, step(work), self.sizes.now(work)
+            source.key, step(blocks), slots, sizes, *memory, label, kernel.nodes, *serves, self.sizes.now(work)
         )
 
     def plan(self, launches: list[Launch], binaries: dict[str, Binary]) -> Plan:
@@ -107,7 +107,8 @@ def _grouped(generator: Generator) -> dict[str, Group]:
         def now(size: Int) -> int:
             return size if isinstance(size, int) else math.ceil(sizes.now(size) * scale)
 
-        return _configs(kernel, now, target)[0]
+        # The smallest scale stands in wherever the others don't serve.
+        return next(x for x in _configs(kernel, now, target) if scale > SCALES[0] or lowest(kernel.room(x)) >= 0)
 
     groups: dict[str, Group] = {}
     for position, kernel in enumerate(generator.trace.kernels):

@@ -61,6 +61,10 @@ class Kernel:
         """Candidates for the tuner, the likeliest first."""
         raise NotImplementedError
 
+    def room(self, config: Config) -> Int:
+        """A size that must not be negative for the config to serve. For some candidate it never is."""
+        return 0
+
     def write(self, out: Emitter, config: Config, target: Target) -> Int:
         """Emits the kernel and returns its number of blocks."""
         raise NotImplementedError

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target, in_order, power_of_two, spread
 from graphferry.backends.cuda.kernels.emitter import Emitter
 from graphferry.backends.cuda.symbolic import integers
-from graphferry.backends.cuda.symbolic.integers import Int
+from graphferry.backends.cuda.symbolic.integers import Atom, Int, ceil_div
 from graphferry.backends.cuda.symbolic.tensors import Index, probe, replaced
 
 WINDOW_LOADS = 8
@@ -20,33 +20,35 @@ class Pointwise(Kernel):
 
     def configs(self, now: Now, target: Target) -> list[Config]:
         size, loads = now(self.extent()), len(self.stored_loads(probe(self.shape)))
+        # Neighbours along the last axis share most taps, so one lane can compute several.
+        sliding = loads > WINDOW_LOADS and len(self.shape) > 2 and self.order[-1] != len(self.shape) - 1
+        width = now(self.shape[-1]) if sliding else 1
+        unrolls = [u for u in (1, 2, 4, 7) if u <= width and -width % u <= width / 7]
         if not target.architecture:
-            return [
-                Config((min(power_of_two(size), 1 << 14),), unroll=self._unrolls()[-1] if loads > WINDOW_LOADS else 1)
-            ]
+            return [Config((min(power_of_two(size), 1 << 14),), unroll=u) for u in sorted({1, unrolls[-1]})[::-1]]
 
         def cost(config: Config) -> float:
             # Wide lanes and shared taps save instructions, but only many warps hide latency.
             each = config.tile[0] // 128
             fetched = loads + (config.unroll - 1) * loads**0.5
             work = fetched * (2 + each) + (loads / 2 + 6) * each * config.unroll
-            warps = size / (32 * each * config.unroll) / (4 * target.processors)
+            warps = size / width * -(-width // config.unroll) / (32 * each) / (4 * target.processors)
             return work * (1.5 + warps) * (1 + (each * config.unroll * loads > 3200))
 
-        unrolls = self._unrolls() if loads > WINDOW_LOADS else [1]
         ranked = sorted((Config((128 * each,), unroll=u) for each in (8, 4, 2, 1) for u in unrolls), key=cost)
-        return ranked[: 8 if loads > WINDOW_LOADS else 2]
+        plain = next(config for config in ranked if config.unroll == 1)
+        return list(dict.fromkeys([*ranked[: 8 if loads > WINDOW_LOADS else 2], plain]))
 
-    def _unrolls(self) -> list[int]:
-        """Neighbours along the last axis share most taps, so one lane can compute several."""
-        width = self.shape[-1] if len(self.shape) > 2 and self.order[-1] != len(self.shape) - 1 else 1
-        return [u for u in (1, 2, 4, 7) if all(c % u == 0 for c in integers.terms(width).values())]
+    def room(self, config: Config) -> Int:
+        return 0 if config.unroll == 1 else self.shape[-1] - config.unroll
 
     def write(self, out: Emitter, config: Config, target: Target) -> Int:
         (tile,), last = config.tile, len(self.shape) - 1
-        shape = self.shape if config.unroll == 1 else replaced(self.shape, last, self.shape[last] // config.unroll)
+        shape = (
+            self.shape if config.unroll == 1 else replaced(self.shape, last, ceil_div(self.shape[last], config.unroll))
+        )
         size = integers.product(shape)
-        blocks = integers.ceil_div(size, tile)
+        blocks = ceil_div(size, tile)
         (block,) = out.block(blocks)
         if tile * len(self.stored_loads(probe(self.shape))) > 128 * 256:
             out.hold_back("x")
@@ -54,5 +56,8 @@ class Pointwise(Kernel):
         if config.unroll == 1:
             self.finish(out, index)
         else:
-            self.finish(out, *(replaced(index, last, index[last] * config.unroll + u) for u in range(config.unroll)))
+            start = index[last] * config.unroll
+            if self.shape[last] % config.unroll != 0:  # The last lane overlaps its neighbour, and so needs no masks.
+                start = Atom("min", (start, self.room(config)), 0, self.room(config)).expr
+            self.finish(out, *(replaced(index, last, start + u) for u in range(config.unroll)))
         return blocks

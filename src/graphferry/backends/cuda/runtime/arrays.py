@@ -169,21 +169,18 @@ class TorchCaller(Caller):
         self.stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(self.device)
 
     def view(self, x: Any) -> GpuArray:
-        if not is_torch_gpu(x):
+        if type(x) is not type(self.like) and not is_torch_gpu(x):
             x = sys.modules["torch"].from_dlpack(x)
         pointer = x.data_ptr()
         steps = None if x.is_contiguous() and pointer % 16 == 0 else x.stride()
-        return GpuArray(pointer, tuple(x.shape), _numpy_type(x.dtype), x.get_device(), x, steps)
+        return GpuArray(pointer, (*x.shape,), _numpy_type(x.dtype), self.device, x, steps)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> GpuArray:
-        tensor = self.like.new_empty(shape, dtype=_torch_type(dtype))
+        tensor = self.like.new_empty(size=shape, dtype=_torch_type(dtype))
         return GpuArray(tensor.data_ptr(), shape, dtype, self.device, tensor)
 
     def export(self, array: GpuArray) -> Any:
         return array.owner
-
-    def finish(self) -> None:
-        pass
 
 
 def is_torch_gpu(x: Any) -> bool:
@@ -194,8 +191,9 @@ def is_torch_gpu(x: Any) -> bool:
 def caller_of(x: Any, known: Caller | None = None) -> Caller | None:
     """None unless `x` is on a GPU. All of a call's arrays share the caller of its first."""
     if is_torch_gpu(x):
-        ordinal = x.get_device()
-        caller = known or TorchCaller(x)
+        if known is None:
+            return TorchCaller(x)
+        caller, ordinal = known, x.get_device()
     else:
         kind, ordinal = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
         if kind != CUDA:

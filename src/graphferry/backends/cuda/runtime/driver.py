@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import statistics
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -127,6 +127,10 @@ class Gpu:
             check(cu.cuFuncSetAttribute(function, limit, binary.shared_bytes))
             self._functions[binary] = function
         return self._functions[binary]
+
+    def load(self, binaries: Iterable[Binary]) -> None:
+        for binary in binaries:
+            self.function(binary)
 
     def allocate(self, size: int, pinned: bool = False) -> Block:
         return Block(self, size, pinned)

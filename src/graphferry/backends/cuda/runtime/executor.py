@@ -26,7 +26,7 @@ class Workspace:
         self.blocks: dict[Any, Any] = {}
         self.moves = 0  # how often a block has moved, which outdates the graphs that point into it
         self.stream = device.new_stream(self)
-        self.fault = self.reserve("fault", 4, pinned=True).host.view(np.int32)
+        self.fault = self.reserve("fault", 4, pinned=True).host.data.cast("B").cast("i")
         self.fault[0] = 0
 
     def reserve(
@@ -131,6 +131,7 @@ class Executor:
         self.plans: list[Plan] = []
         self.compiles = 0
         self._bound: dict[Any, Bound] = {}
+        self._latest: tuple[Any, Any] = None, None
         self._stream: int | None = None  # where work may still be running
         with device:
             self._space = Workspace(device)
@@ -156,37 +157,43 @@ class Executor:
         return plan, sizes
 
     def _find(self, inputs: Sequence[Any]) -> Bound:
-        key = (
-            *[(x.shape, x.steps if type(x) is GpuArray else None) for x in inputs],
-            *[inputs[position].tobytes() for position in self.read],
-        )
+        key: tuple[Any, ...] = ()
+        for x in inputs:
+            key += (x.shape, x.steps if type(x) is GpuArray else None)
+        for position in self.read:
+            key += (inputs[position].tobytes(),)
+        if key == self._latest[0] and self._bound:
+            return self._latest[1]
         bound = self._bound.pop(key, None) or self._bind(inputs)
         self._bound[key] = bound  # The dict's order is that of use.
+        self._latest = key, bound
         return bound
 
     def _bind(self, inputs: Sequence[Any]) -> Bound:
         plan, sizes = self.prepare(inputs)
         moves, launches = self._space.moves, [launch.at(sizes) for launch in plan.launches]
-        call = self._space.bind(plan, sizes, launches, {})
-        if moves != self._space.moves:
-            self._bound.clear()
-        elif len(self._bound) >= MOST_GRAPHS:
+        try:
+            call = self._space.bind(plan, sizes, launches, {})
+        finally:  # If memory ran out, the old blocks are gone all the same.
+            if moves != self._space.moves:
+                self._bound.clear()
+        if len(self._bound) >= MOST_GRAPHS:
             del self._bound[next(iter(self._bound))]
         uses: dict[tuple[str, int], list[tuple[int, int]]] = {end: [] for end in _ends(len(inputs), plan)}
         for number, launch in enumerate(launches):
             for argument, slot in enumerate(launch.pointers):
                 uses.get((plan.memory[slot].kind, plan.memory[slot].where), []).append((number, argument))
+        self.device.load(plan.binaries.values())  # Those for other sizes too, so that no later call waits for them.
         graph = self.device.record([call(launch) for launch in launches])
         return Bound(plan, sizes, _layouts(plan, sizes), graph, [0] * len(uses), list(uses.values()))
-
-    def _readable(self, inputs: Sequence[Any], caller: Caller | None) -> Sequence[Any]:
-        return [to_host(x, caller) if n in self.read else x for n, x in enumerate(inputs)] if self.read else inputs
 
     def run(
         self, inputs: Sequence[Any], caller: Caller | None = None, out: Sequence[GpuArray | None] = ()
     ) -> list[Any]:
         """With a caller, results stay on the GPU, in `out` where that has a buffer of the right shape."""
-        inputs, device, space = self._readable(inputs, caller), self.device, self._space
+        device, space = self.device, self._space
+        if self.read:
+            inputs = [to_host(x, caller) if n in self.read else x for n, x in enumerate(inputs)]
         if caller is not None and caller.device != device.ordinal:
             raise InputError(
                 f"the arrays are on GPU {caller.device}, but the engine is on {device.target.name} {device.ordinal}"
@@ -202,13 +209,17 @@ class Executor:
                 addresses, starts = space.stage(inputs, bound.outputs, stream)
                 self._launch(bound, addresses, stream)
                 return self._download(bound.outputs, addresses[len(inputs) :], starts[len(inputs) :], stream)
-            results = [
-                given if given is not None and given.shape == layout[0] else caller.empty(*layout)
-                for layout, given in itertools.zip_longest(bound.outputs, out)
-            ]
-            mixed = any(type(x) is not GpuArray for x in inputs)
-            sources = space.stage(inputs, (), stream)[0] if mixed else [x.pointer for x in inputs]
-            self._launch(bound, sources + [x.pointer for x in results], stream)
+            results, addresses, mixed = [], [], False
+            for x in inputs:  # Plain loops, as this path's microseconds count.
+                if type(x) is not GpuArray:
+                    addresses, mixed = space.stage(inputs, (), stream)[0], True
+                    break
+                addresses.append(x.pointer)
+            for number, (shape, dtype) in enumerate(bound.outputs):
+                given = out[number] if out else None
+                results.append(given if given is not None and given.shape == shape else caller.empty(shape, dtype))
+                addresses.append(results[-1].pointer)
+            self._launch(bound, addresses, stream)
             if mixed or not caller.asynchronous:
                 device.wait(stream)
                 self.raise_fault()
@@ -233,6 +244,11 @@ class Executor:
         self._stream = None
         self.raise_fault()
         return [view.copy() for view in views]
+
+    def release_staging(self) -> None:
+        """Frees the room for host arrays, which calls with GPU arrays don't need."""
+        for name in ("pinned", "staging"):
+            self._space.blocks.pop(name, None)
 
     def finish(self) -> None:
         """Waits for queued work, whose fault would otherwise go unreported."""

@@ -85,6 +85,9 @@ class Interpreter:
     def __exit__(self, *_: object) -> None:
         pass
 
+    def load(self, binaries: object) -> None:
+        pass
+
     def allocate(self, size: int, pinned: bool = False) -> Block:
         return Block(size)
 

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ class Memory:
 
 @dataclass
 class Launch:
-    """One kernel. `pointers` index memory; `blocks`, `sizes`, `scratch`, `counters` and `work` are size steps."""
+    """One kernel. `pointers` index memory; `blocks`, `sizes`, `scratch`, `counters`, `work` and `room` are size steps."""
 
     binary: str
     blocks: int
@@ -84,11 +85,15 @@ class Launch:
     label: str
     nodes: list[str]
     work: int
+    room: int  # it serves only where this is not negative
     suits: float  # the work that its tiles were chosen for
     others: list["Launch"] = field(default_factory=list)  # the same kernel, tiled for other amounts of work
 
     def at(self, sizes: list[Any]) -> "Launch":
-        return min(self, *self.others, key=lambda x: abs(math.log(x.suits / sizes[x.work]))) if self.others else self
+        if not self.others:
+            return self
+        usable = (x for x in (self, *self.others) if sizes[x.room] >= 0)
+        return min(usable, key=lambda x: abs(math.log(x.suits / sizes[x.work])))
 
 
 @dataclass(eq=False)
@@ -132,26 +137,34 @@ class Plan:
             values.append(evaluate(step, values, symbols))
         return values if all(values[guard] >= 0 for guard in self.guards) else None
 
+    @cached_property
+    def _neighbours(self) -> dict[int, list[int]]:
+        """For each temporary, those that are alive at the same time."""
+        users = [[slot for slot in x.pointers if self.memory[slot].kind == "temporary"] for x in self.launches]
+        last = {slot: time for time, slots in enumerate(users) for slot in slots}
+        neighbours: dict[int, list[int]] = {}
+        alive: list[int] = []
+        for time, slots in enumerate(users):
+            alive = [slot for slot in alive if last[slot] >= time]
+            for slot in slots:
+                if slot not in neighbours:
+                    for other in alive:
+                        neighbours[other].append(slot)
+                    neighbours[slot], alive = alive, [*alive, slot]
+        return neighbours
+
     def arrange(self, sizes: list[Any]) -> tuple[dict[int, int], int]:
-        """Byte offsets of the temporaries in one arena, and its size. Those never alive together share space."""
-        lives: dict[int, list[int]] = {}
-        for time, launch in enumerate(self.launches):
-            for slot in launch.pointers:
-                if self.memory[slot].kind == "temporary":
-                    lives.setdefault(slot, [time, time])[1] = time
+        """Byte offsets of the temporaries in one arena, and its size. The largest choose first."""
+        lengths = {slot: aligned(sizes[self.memory[slot].size]) for slot in self._neighbours}
         offsets: dict[int, int] = {}
-        alive: list[tuple[int, int, int]] = []
-        total = 0
-        for slot, (first, last) in lives.items():
-            alive = sorted(block for block in alive if block[2] >= first)
-            start, length = 0, aligned(sizes[self.memory[slot].size])
-            for taken_from, taken_to, _ in alive:
-                if taken_from - start >= length:
+        for slot in sorted(lengths, key=lengths.__getitem__, reverse=True):
+            start = 0
+            for offset, other in sorted((offsets[n], n) for n in self._neighbours[slot] if n in offsets):
+                if offset - start >= lengths[slot]:
                     break
-                start = taken_to
-            alive.append((start, start + length, last))
-            offsets[slot], total = start, max(total, start + length)
-        return offsets, total
+                start = max(start, offset + lengths[other])
+            offsets[slot] = start
+        return offsets, max((offsets[slot] + lengths[slot] for slot in offsets), default=0)
 
 
 def aligned(size: int) -> int:
