@@ -92,7 +92,8 @@ def _moved(store: Store, locate: Callable[[Index], Index]) -> Store:
 def _inverse(offset: Int, shape: Index) -> Callable[[Int], Index] | None:
     """If `offset` lays the shape out densely, in any order of axes: the function from an offset to its index."""
     index = probe(shape)
-    left, order, stride = {axis for axis, size in enumerate(shape) if size != 1}, [], integers.product([])
+    order: list[int] = []
+    left, stride = {axis for axis, size in enumerate(shape) if size != 1}, integers.product([])
     while left:
         axis = next(
             (a for a in left if not integers.varying(offset - index[a] * stride) & integers.varying(index[a])), -1

@@ -108,7 +108,7 @@ def matmul(lower: Lowering, a: Tensor, b: Tensor) -> Tensor:
         )
     if single or a.dtype.kind != "f":
         result = dotted(lower, left, right)
-    elif lower.before_norm and shared and (parts := _parts(*left.shape[1:], columns)) > 1:
+    elif lower.before_norm and shared and (parts := _parts(left.shape[1], depth, columns)) > 1:
         result = _in_parts(lower, left, right, parts)
     else:
         flat = (*left.shape[:2], columns)

@@ -84,9 +84,8 @@ def _geometry(
             outputs -= 1  # A window may not start in the padding.
         if not lower.sizes.at_least(outputs, 1):
             raise InputError(f"an input of shape {lower.show(x.shape)} is smaller than the window")
-        axes.append(
-            Axis(x.shape[2 + n], taps, stride, dilation, before, after, *lower.shape([outputs]), bool(ceil_mode))
-        )
+        (outputs,) = lower.shape([outputs])
+        axes.append(Axis(x.shape[2 + n], taps, stride, dilation, before, after, outputs, bool(ceil_mode)))
     return axes
 
 
@@ -200,13 +199,14 @@ def conv_transpose(
     for n, taps in enumerate(kernel):
         size, stride, dilation = x.shape[2 + n], strides[n] if strides else 1, dilations[n] if dilations else 1
         full = (opened(size) - 1) * stride + (taps - 1) * dilation + 1 + (output_padding[n] if output_padding else 0)
+        before: Int
         before, outputs = (pads[n], full - pads[n] - pads[rank + n]) if pads and auto_pad == "NOTSET" else (0, full)
         if output_shape or auto_pad.startswith("SAME"):
             outputs = output_shape[n - rank] if output_shape else size * stride
             total = maximum(full - outputs, 0)
             outputs = outputs if output_shape else full - total
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-        axes.append(Axis(size, taps, stride, dilation, before, 0, *lower.shape([outputs]), transposed=True))
+        axes.append(Axis(size, taps, stride, dilation, before, 0, lower.shape([outputs])[0], transposed=True))
     if group == 1 and all(
         (a.taps, a.dilation, a.before, a.outputs) == (a.stride, 1, 0, a.size * a.stride) for a in axes
     ):
