@@ -31,6 +31,7 @@ CASES = [
     (Case("class token", lambda g, x: first(g, block(g, x)), TOKENS), [1, 1, 1]),
     (Case("last of any length", lambda g, x: g.Gather(block(g, x), [-1], axis=-2), f(N, L, 8)), [1, 1, 1]),
     (Case("slice", lambda g, x: g.Slice(block(g, x), [4], [0], [1], [-2]), TOKENS), [2, 2, 2]),
+    (Case("int32 slice", lambda g, x: g.Slice(project(g, x), *np.int32([[1], [3], [1]])), TOKENS), [2]),
     (Case("bias by row", lambda g, x: first(g, g.Mul(g.Add(project(g, x), g.w(5, 8)), g.w(1, 8))), TOKENS), [1]),
     (Case("one row spread", lambda g, x, y: first(g, g.Add(project(g, x), y)), f(N, 1, 8), TOKENS), [1]),
     (Case("needed elsewhere", shared, TOKENS), [5, 1]),

@@ -15,7 +15,8 @@ _MOST_NODES = 64
 
 def _row_inputs(node: ir.Node, axis: int) -> list[ir.Value] | None:
     """The inputs that vary along the axis, which counts from the end. None unless each row depends on itself alone."""
-    name, shapes, result = op_name(node), [x and shape_of(x) for x in node.inputs], shape_of(node.outputs[0])
+    name, result = op_name(node), shape_of(node.outputs[0])
+    shapes = [None if x is None else shape_of(x) for x in node.inputs]
     if result is None or any(shape is None for x, shape in zip(node.inputs, shapes, strict=True) if x):
         return None
     if name == "MatMul":
@@ -73,7 +74,7 @@ def gather_first(g: Rewriter, node: ir.Node) -> ir.Value | None:
 @RULES("Slice")
 def slice_first(g: Rewriter, node: ir.Node) -> ir.Value | None:
     x, starts, ends, axes, steps = operands(node, 5)
-    if x.shape is None or len(chosen := ints(axes) or ()) != 1:
+    if x.shape is None or len(chosen := ints(axes) or []) != 1:
         return None
     axis = chosen[0] % len(x.shape) - len(x.shape)
-    return _narrowed(g, node, axis, lambda value: g.Slice(value, starts, ends, [axis], steps))
+    return _narrowed(g, node, axis, lambda value: g.Slice(value, starts, ends, g.constant([axis], axes.dtype), steps))
