@@ -207,17 +207,85 @@ class _Generator:
         w = self.g.w(*((2 * groups, channels // groups) if op == "Conv" else (channels, 2)), *[kernel] * rank)
         return self.g.node(op, x.name, w, *self.pick([[], [self.g.w(2 * groups)]]), group=groups, **options), sizes
 
+    def step_along_an_axis(self, x):
+        if not x.rank or not x.sizes.all():
+            return None
+        g, axis, sizes = self.g, self.axis(x) % x.rank, x.sizes.copy()
+        match self.pick(["scan", "tile", "split", "pad", "top", "roll", "range", "pick", "many"]):
+            case "scan":
+                return g.CumSum(x.name, axis, exclusive=self.pick([0, 1]), reverse=self.pick([0, 1])), sizes
+            case "tile":
+                repeats = np.where(np.arange(x.rank) == axis, self.pick([2, 3]), 1)
+                return g.Tile(x.name, repeats), sizes * repeats
+            case "split" if sizes[:, axis].min() > 1:
+                part = self.pick([0, 1])
+                sizes[:, axis] = (sizes[:, axis] + 1 - part) // 2
+                return g.Split(x.name, axis=axis, num_outputs=2, outputs=2)[part], sizes
+            case "pad" if sizes[:, axis].min() > 2:
+                mode = self.pick(["reflect", "edge", "wrap", "constant"])
+                pads = self.rng.integers(-(mode == "constant"), 3, 2)
+                sizes[:, axis] += pads.sum()
+                return g.Pad(x.name, pads, None, _ints(axis), mode=mode), sizes
+            case "top":
+                sizes[:, axis] = self.rng.integers(1, sizes[:, axis].min() + 1)
+                return g.TopK(x.name, sizes[:1, axis], axis=axis, largest=self.pick([0, 1]), outputs=2)[0], sizes
+            case "roll":
+                halves = (g.Slice(x.name, _ints(a), _ints(b), _ints(axis)) for a, b in ((-1, 2**63 - 1), (0, -1)))
+                return g.Concat(*halves, axis=axis), sizes
+            case "range":
+                places = g.Range(0, g.Gather(g.Shape(x.name), axis), 1)
+                places = self.pick([g.Identity, g.Neg])(g.Div(places, self.pick([1, 2])))
+                return g.Gather(x.name, places, axis=axis), sizes
+            case "pick":
+                sizes[:, axis] = 1
+                return g.GatherElements(x.name, g.ArgMax(x.name, axis=axis), axis=axis), sizes
+            case "many":
+                sizes[:, axis] *= 3
+                return g.Concat(g.Tanh(x.name), x.name, g.Neg(x.name), axis=axis), sizes
+
+    def step_scatter(self, x):
+        if x.rank and x.sizes.all():
+            row = self.g.Tanh(self.g.Slice(x.name, _ints(0), _ints(1)))
+            return self.g.ScatterND(x.name, _ints(-1)[None], row), x.sizes
+
+    def step_triangle(self, x):
+        if x.rank > 1:
+            return self.g.Trilu(x.name, self.pick([-1, 0, 2]), upper=self.pick([0, 1])), x.sizes
+
+    def step_norm(self, x):
+        if x.rank and (width := x.fixed(-1)) and x.sizes.all():
+            return self.g.LayerNormalization(x.name, self.g.w(width), self.g.w(width), epsilon=0.1), x.sizes
+
+    def step_image(self, x):
+        if x.rank != 4 or not (channels := x.fixed(1)) or not x.sizes.all():
+            return None
+        g, scales = self.g, [1, 1, self.pick([1, 2, 3]), self.pick([2, 4])]
+        match self.pick(["norm", "pool", "resize", "resize"]):
+            case "norm":
+                return g.InstanceNormalization(x.name, g.w(channels), g.w(channels), epsilon=0.1), x.sizes
+            case "pool":
+                return g.GlobalAveragePool(x.name), np.where([1, 1, 0, 0], x.sizes, 1)
+        return g.Resize(x.name, None, np.float32(scales), mode=self.pick(["nearest", "linear"])), x.sizes * scales
+
+    def step_product(self, x):
+        """With another tensor's transpose, and perhaps on to attention."""
+        if x.rank < 2 or not x.sizes.all():
+            return None
+        g, others = self.g, [*range(x.rank - 2), x.rank - 1]
+        y = self.partner(lambda y: y.rank == x.rank and y.sizes.all() and (y.sizes == x.sizes)[:, others].all())
+        scores = g.MatMul(g.Tanh(x.name), g.Transpose(y.name, perm=[*others, x.rank - 2]))
+        if self.rng.random() < 0.5:
+            return g.MatMul(g.Softmax(g.Mul(scores, 0.3)), y.name), x.sizes
+        return scores, np.concatenate([x.sizes[:, :-1], y.sizes[:, -2:-1]], 1)
+
     def step_constant(self, x):
         data = self.g.w(*self.rng.integers(1, 4, self.rng.integers(0, 4)))
         return self.g.value(data), [data.shape] * RUNS
 
     def grow(self):
         x = self.pool[-1] if self.rng.random() < 0.7 else self.pick(self.pool)
-        steps = [name for name in dir(self) if name.startswith("step_")] + [
-            "step_affine",
-            "step_binary",
-            "step_window",
-        ] * 3
+        steps = [name for name in dir(self) if name.startswith("step_")]
+        steps += ["step_affine", "step_binary", "step_window", "step_along_an_axis"] * 3
         if result := getattr(self, self.pick(steps))(x):
             y = Tensor(result[0], np.array(result[1], np.int64).reshape(RUNS, -1 if len(result[1][0]) else 0))
             if y.rank <= 5 and max(map(math.prod, y.sizes)) <= _MOST_ELEMENTS:
@@ -232,7 +300,9 @@ def random_graph(seed, steps=25, empty=True):
     symbols["a"][-1] *= not (empty and rng.random() < 0.2)
     inputs = []
     for index in range(rng.integers(1, 4)):
-        shape = [generator.pick([1, 2, 3, 4, 6, "a", "b", "c"]) for _ in range(generator.pick([0, 1, 2, 3, 3, 4, 4]))]
+        shape = [
+            generator.pick([1, 2, 3, 4, 6, 16, "a", "b", "c"]) for _ in range(generator.pick([0, 1, 2, 3, 3, 4, 4]))
+        ]
         sizes = np.array([symbols.get(n, [n] * RUNS) for n in shape], np.int64).reshape(-1, RUNS).T
         shape = [generator.pick([n, n, None]) if n in symbols else n for n in shape]
         inputs.append(helper.make_tensor_value_info(f"x{index}", TensorProto.FLOAT, shape))
