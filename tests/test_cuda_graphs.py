@@ -2,13 +2,10 @@
 
 import contextlib
 import dataclasses
-import re
-import warnings
 import zlib
 
 import numpy as np
 import pytest
-from onnx.backend.test.case.node import collect_testcases
 from onnx_graphs import f32, parse
 from op_cases import CASES
 from op_cases_base import Dim
@@ -92,30 +89,6 @@ def test_sizes_that_broadcast_one_way_then_another(order):
     assert_agrees(engine, model, [{"a": f32(*s[:2]), "b": f32(*s[2:], seed=1)} for s in shapes[::order]])
     with pytest.raises(gf.Error, match="don't broadcast"):
         engine(f32(3, 4), f32(2, 4))
-
-
-@pytest.mark.slow
-def test_conformance_cases():
-    """Each of ONNX's own cases that the CPU gets right."""
-    with warnings.catch_warnings(action="ignore"):
-        cases = [case for case in collect_testcases() if not re.search("bernoulli|dropout|_expanded", case.name)]
-    wrong, count = [], 0
-    for case in cases:
-        inputs, wants = ([np.asarray(x) for x in side if hasattr(x, "dtype")] for side in case.data_sets[0])
-        try:
-            engine = gf.compile(case.model, "cuda")
-        except gf.Error:
-            continue
-        if len(inputs) == len(engine.inputs) and all(segment.backend == "cuda" for segment in engine.placement):
-            count += 1
-            try:
-                gots = engine.run({spec.name: x for spec, x in zip(engine.inputs, inputs, strict=True)}).values()
-                if any(compare(*pair, 2e-3).status == "failed" for pair in zip(gots, wants, strict=True)):
-                    wrong.append(case.name)
-            except Exception as error:
-                wrong.append((case.name, repr(error)[:200]))
-    assert not wrong
-    assert count > 800
 
 
 def assert_recorded(folder, tolerance):

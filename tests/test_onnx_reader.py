@@ -97,11 +97,10 @@ def test_unknown_ops_are_all_listed():
 @pytest.mark.parametrize(
     ("proto", "message"),
     [
-        (parse("(float[4] x) => (float[4] y) { y = Neg(x) }", 6), "opset 6"),
+        (parse("(float[4] x) => (float[4] y) { y = Add(x, x) }", 6), "opset 6"),
         (parse("(float[4] x) => (float[4] y) { y = Neg(x) }", 99), "opset 99"),
         (parse("(float[4] x) => (float[4] y) { y = Add(x, lost) }"), "nothing produces 'lost'"),
         (parse("(float[4] x) => (float[4] y) { a = Neg(y) y = Neg(a) }"), "cycle"),
-        (parse("(seq(float[4]) x) => (int64 y) { y = SequenceLength(x) }"), "only tensors"),
         (
             parse('(float x) => (float y) { y = f.F(x) } <domain: "f"> F (x) => (y) { y = f.F(x) }', 21, ', "f": 1'),
             "cycle",

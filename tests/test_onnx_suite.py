@@ -1,53 +1,74 @@
-"""ONNX's own conformance cases: each is read, run and written, or else refused. None may give other numbers."""
+"""ONNX's own node tests, through the whole pipeline. `-s` prints the counts that docs/usage.md gives."""
 
-import re
-import warnings
 from collections import Counter
 
-import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.case.node import collect_testcases
-from onnx_graphs import stock
+from conformance import agree, node_tests, passes_in_stock, run
 
 import graphferry as gf
-from graphferry.accuracy import compare
-from graphferry.backends.onnxruntime import Runner
-
-LEFT_OUT = re.compile("bernoulli|training_dropout|_expanded")  # Random ops, and ONNX's copies of function bodies.
-
-
-def differ(gots, wants):
-    return any(compare(got, want, 2e-3).status == "failed" for got, want in zip(gots, wants, strict=True))
-
-
-def test_conformance_cases(tmp_path):
-    with warnings.catch_warnings(action="ignore"):
-        cases = [case for case in collect_testcases() if not LEFT_OUT.search(case.name)]
-    counts, wrong = Counter(), []
-    for case in cases:
-        inputs, wants = (
-            [np.asarray(x) if isinstance(x, np.generic) else x for x in side] for side in case.data_sets[0]
-        )
-        if not all(isinstance(x, np.ndarray) and x.dtype.isbuiltin == 1 for x in inputs + wants):
-            continue
-        results = {}
-        try:
-            model = gf.load(case.model)
-            results["run"] = Runner(model.graph, 1).run(inputs)
-            for opset in 17, 11:
-                model.save(tmp_path / "m.onnx", opset=opset)
-                onnx.checker.check_model(tmp_path / "m.onnx")
-                results[opset] = stock(tmp_path / "m.onnx", *inputs)
-        except gf.Error:
-            counts["refused"] += 1
-        counts.update(results.keys())
-        for step, gots in results.items():
-            # In a few cases ONNX Runtime itself differs from ONNX's answer; then it is the oracle.
-            if differ(gots, wants) and differ(gots, stock(case.model, *inputs)):
-                wrong.append((case.name, step))
-    assert not wrong
-    assert counts["run"] > 1000 and counts[17] > 900 and counts[11] > 700, counts
-
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+REFUSED = ["test_scan_sum"]  # the Scan of opset 8
+SHARDS = [pytest.param(n, marks=[pytest.mark.slow] if n % 12 else []) for n in range(48)]
+
+
+def test_all_that_stock_onnx_runtime_passes():
+    tests, wrong, refused = list(filter(passes_in_stock, node_tests())), [], []
+    for test in tests:
+        try:
+            if not agree(run(gf.compile(test.model, "onnxruntime", threads=1), test), test.outputs):
+                wrong.append(test.name)
+        except gf.Error:
+            refused.append(test.name)
+    print(f"{len(node_tests())} cases, of which stock ONNX Runtime passes {len(tests)}")
+    assert (wrong, refused) == ([], REFUSED) and len(tests) > 1500
+
+
+def test_written_for_older_opsets(tmp_path):
+    """Each is written exactly, or refused."""
+    counts, wrong = Counter(), []
+    for test in (test for test in node_tests() if test.plain and "_expanded" not in test.name):
+        for opset in 17, 11:
+            try:
+                gf.load(test.model).save(tmp_path / "m.onnx", opset=opset)
+            except gf.Error:
+                break
+            onnx.checker.check_model(tmp_path / "m.onnx")
+            if not passes_in_stock(test._replace(model=tmp_path / "m.onnx")):
+                wrong += [(test.name, opset)] * passes_in_stock(test)
+            else:
+                counts[opset] += 1
+    assert not wrong
+    assert counts[17] > 900 and counts[11] > 700, counts
+
+
+def check_shard(backend, shard):
+    """Every case of which the backend takes a node, even if ONNX Runtime can't run it."""
+    wrong, whole = [], 0
+    for test in node_tests()[shard :: len(SHARDS)]:
+        try:
+            engine = gf.compile(test.model, backend, threads=1)
+        except gf.Error as error:
+            wrong += [(test.name, str(error))] * (test.name not in REFUSED and passes_in_stock(test))
+            continue
+        backends = {segment.backend for segment in engine.placement}
+        if backends == {backend} or (backend in backends and passes_in_stock(test)):
+            whole += backends == {backend}
+            try:
+                wrong += [test.name] * (not agree(run(engine, test), test.outputs))
+            except gf.Error as error:
+                wrong.append((test.name, str(error)))
+    print(f"{whole} cases wholly on {backend}")
+    assert not wrong and whole > 5
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+def test_on_cuda(shard, cuda):
+    check_shard("cuda", shard)
+
+
+@pytest.mark.filterwarnings("ignore:OpenVINO is not exact")
+@pytest.mark.parametrize("shard", SHARDS)
+def test_on_openvino(shard):
+    check_shard("openvino", shard)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from graphferry.benchmarking import benchmark
     from graphferry.compiling import compile
     from graphferry.engine import Engine
+    from graphferry.inspection import inspect
     from graphferry.model import Model, load
     from graphferry.reloading import load_engine
     from graphferry.verification import verify
@@ -24,6 +25,7 @@ __all__ = [
     "UnsupportedError",
     "benchmark",
     "compile",
+    "inspect",
     "load",
     "load_engine",
     "verify",
@@ -35,6 +37,7 @@ _HOMES = {
     "Model": "model",
     "benchmark": "benchmarking",
     "compile": "compiling",
+    "inspect": "inspection",
     "load": "model",
     "load_engine": "reloading",
     "verify": "verification",

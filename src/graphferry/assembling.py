@@ -8,9 +8,12 @@ from typing import Any
 import onnx_ir as ir
 
 from graphferry.backends import onnxruntime
+from graphferry.backends.openvino import runner as openvino
+from graphferry.backends.openvino import support as openvino_support
 from graphferry.errors import UnsupportedError
 from graphferry.graph import clone, composites, subgraphs
 from graphferry.partition import Part, as_model, operands, partition
+from graphferry.passes.cpu import tuned_for
 from graphferry.program import Program, Segment, Step
 from graphferry.registry import Decline
 
@@ -18,8 +21,20 @@ from graphferry.registry import Decline
 def on_cpu(model: ir.Model, threads: int | None) -> Program:
     inputs, outputs = len(model.graph.inputs), len(model.graph.outputs)
     segment = Segment("onnxruntime", [node.name or "" for node in model.graph])
+    runner = onnxruntime.Runner(tuned_for("onnxruntime", model), threads)
     results = list(range(inputs, inputs + outputs))
-    return Program([Step(segment, onnxruntime.Runner(model, threads), list(range(inputs)), results)], results)
+    return Program([Step(segment, runner, list(range(inputs)), results)], results)
+
+
+def openvino_parts(model: ir.Model) -> tuple[ir.Model, list[Part]]:
+    composites.expand(model := tuned_for("openvino", model))
+    return model, partition(model.graph, openvino_support.check, lambda _: ((), {}))
+
+
+def on_openvino(model: ir.Model, threads: int | None) -> Program:
+    openvino.core()
+    model, parts = openvino_parts(model)
+    return Program(*_steps(model, parts, "openvino", lambda p: openvino.Runner(as_model(model, p), threads), threads))
 
 
 def gpu_parts(model: ir.Model, precision: str, kept: Collection[str] = ()) -> tuple[ir.Model, list[Part]]:

@@ -20,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"graphferry {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, takes_model: bool = True) -> Any:
+    def command(name: str, summary: str, takes_model: bool = True, runs: bool = True) -> Any:
         sub = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES, allow_abbrev=False)
         add = sub.add_argument
         add("--json", action="store_true", help="print the report as JSON")
@@ -31,15 +31,21 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="MODEL",
                 help="a Paddle model (file, folder or prefix), or a .pt, .pt2, .onnx, .mnn or .gfe file",
             )
-            add("--input", metavar="IN.npz", help="the inputs, by name")
+            add("--input", action="append", default=[], metavar="[NAME=]FILE", help=".npz, .npy or image; repeatable")
             add("--shape", action="append", default=[], metavar="NAME=DIMS", help="as in x=1:8x3x224x224; repeatable")
-            add("--backend", default="auto", help="cuda, onnxruntime, mnn or auto (default: cuda if a GPU is usable)")
+            image = sub.add_argument_group("for an image, whose pixels are scaled to 0..1").add_argument
+            image("--size", metavar="HxW", help="default: the model's size, or else the image's")
+            image("--mean", metavar="R,G,B", help="subtracted from each channel (default: 0)")
+            image("--std", metavar="R,G,B", help="then divides each channel (default: 1)")
+            image("--bgr", action="store_true", help="blue first, also in --mean and --std")
+        if takes_model and runs:
+            add("--backend", default="auto", help="cuda, onnxruntime, openvino, mnn or auto (default: the fastest)")
             add("--precision", default="fp32", choices=precisions, help="default: fp32")
             add("--device", type=_whole(0), default=0, metavar="N", help="the GPU's number (default: 0)")
             add("--threads", type=_whole(1), metavar="N", help="CPU threads (default: one for each core)")
         return add
 
-    add = command("run", "Run a model on the arrays of an .npz file.")
+    add = command("run", "Run a model once.")
     add("--output", required=True, metavar="OUT.npz", help="where the outputs go, by name")
 
     add = command("convert", "Write a model as ONNX, MNN or an engine, and check the result by running it.")
@@ -48,15 +54,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--tolerance", type=float, help="the largest error allowed (default: by precision)")
     add("--no-check", action="store_true", help="don't run the written file")
 
-    add = command("verify", "Compare a backend, or a converted file, with a CPU run or with recorded outputs.")
+    add = command("verify", "Compare a backend, or a converted file, with the source, and find what differs.")
     add("other", nargs="?", metavar="CONVERTED", help="a file made from MODEL, to check in its place")
     add("--expected", metavar="OUT.npz", help="the source framework's outputs for --input")
     add("--tolerance", type=float, help="the largest error allowed (default: by precision)")
+    add("--no-framework", action="store_true", help="don't run the source in Paddle or MNN")
+    add("--save-node", metavar="FOLDER", help="on a mismatch, write the first wrong node and its inputs there")
+    add("--html", metavar="OUT.html", help="also write a page with the error of each layer")
 
-    add = command("bench", "Time a model.")
+    add = command("bench", "Time a model on each installed backend.")
+    add("--html", metavar="OUT.html", help="also write a page with charts")
     add("--runs", type=_whole(1), metavar="N", help="timed runs (default: as many as fit in a second)")
     add("--profile", action="store_true", help="also time each kernel (cuda)")
 
+    command("inspect", "Show a model's inputs, ops, weights and FLOPs, and what each backend declines.", runs=False)
     command("ops", "List the ops that are read, and those that have GPU kernels.", takes_model=False)
     return parser
 
@@ -77,8 +88,9 @@ def _say(kind: str, message: str) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        from graphferry import commands
+        from graphferry import commands, progress
 
+        progress.shown = sys.stderr.isatty()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", str(message))
             code = getattr(commands, arguments.command)(arguments)

@@ -1,20 +1,22 @@
 """What each command does. Each returns its exit code."""
 
 import dataclasses
+import functools
 import json
 import logging
-import sys
 import textwrap
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import graphferry as gf
-from graphferry import files
+from graphferry import files, input_files, progress
 from graphferry.accuracy import INT8_TOLERANCE
+from graphferry.engine_file import EngineFile
 from graphferry.errors import InputError, printable
-from graphferry.examples import Arrays, NoExample, describe
+from graphferry.examples import NoExample, check_example, describe
 from graphferry.opening import is_engine_file, open_engine
+from graphferry.signature import TensorSpec
 
 logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # What it warns of, the readers report as errors.
 
@@ -23,17 +25,17 @@ _EXIT_CODES = {"passed": 0, "failed": 3, "inconclusive": 4}
 
 def run(args: Namespace) -> int:
     output, inputs = Path(args.output), _inputs(args)
-    model, shapes, sources = args.model, _shapes(args), [args.model, *filter(None, [args.input])]
+    model, shapes, sources = args.model, _shapes(args), [args.model, *_input_paths(args)]
     files.check_target(output, sources)
     if not is_engine_file(model):
-        _progress(f"reading {model}")
+        progress.say(f"reading {model}")
         model, shapes = gf.load(model, inputs, shapes), {}
         sources += model.sources
         files.check_target(output, sources)
     with open_engine(model, args.backend, args.precision, None, shapes, args.device, args.threads) as engine:
         if inputs is None and engine.inputs:
             raise InputError(f"give --input, an .npz file with {', '.join(repr(spec.name) for spec in engine.inputs)}")
-        outputs = engine.run(inputs or {})
+        outputs = engine.run(check_example(engine.inputs, inputs or {}, {}))
         placement = str(engine.placement)
     files.write_arrays(output, outputs, sources)
     lines = [f"placement  {line}" for line in placement.splitlines()]
@@ -54,12 +56,12 @@ def convert(args: Namespace) -> int:
     if not is_engine_file(output) and args.backend not in ("auto", "onnxruntime"):
         raise InputError("--backend is for .gfe files; an .onnx or .mnn file is the same for every backend")
     files.check_target(output, [args.model])
-    _progress(f"reading {args.model}")
+    progress.say(f"reading {args.model}")
     model = gf.load(args.model, _inputs(args), _shapes(args))
 
     # The file takes its name only once it has been checked.
-    with files.replacing(output, [*model.sources, *filter(None, [args.input])]) as draft:
-        _progress(f"writing {output}")
+    with files.replacing(output, [*model.sources, *_input_paths(args)]) as draft:
+        progress.say(f"writing {output}")
         if is_engine_file(output):
             with gf.compile(model, args.backend, args.precision, device=args.device, threads=args.threads) as engine:
                 engine.save(draft)
@@ -84,13 +86,13 @@ def _check(args: Namespace, model: "gf.Model", draft: Path) -> tuple[Any, str | 
     """The verification of a written file, or why there is none."""
     if args.no_check:
         return None, "--no-check was given"
-    _progress("checking it")
+    progress.say("checking it")
     precision = "fp32" if is_engine_file(draft) else args.precision  # An engine knows its own.
     options = {"precision": precision, "tolerance": args.tolerance, "device": args.device, "threads": args.threads}
     if precision == "int8":
         options |= {"precision": "fp32", "tolerance": INT8_TOLERANCE if args.tolerance is None else args.tolerance}
     try:
-        check = gf.verify(model, draft, **options)
+        check = gf.verify(model, draft, framework=False, **options)
     except NoExample as error:
         return None, f"the file loads, but {error}"
     except (gf.BackendError, gf.UnsupportedError) as error:
@@ -99,16 +101,33 @@ def _check(args: Namespace, model: "gf.Model", draft: Path) -> tuple[Any, str | 
 
 
 def verify(args: Namespace) -> int:
-    expected = None if args.expected is None else files.read_arrays(args.expected)
-    _progress(f"verifying {args.other or args.model}")
-    report = gf.verify(args.model, args.other, expected=expected, tolerance=args.tolerance, **_options(args))
+    page, expected = _page_path(args), None if args.expected is None else files.read_arrays(args.expected)
+    progress.say(f"verifying {args.other or args.model}")
+    options = {"expected": expected, "tolerance": args.tolerance, "save_node": args.save_node, **_options(args)}
+    report = gf.verify(args.model, args.other, framework=not args.no_framework, layers=bool(page), **options)
     _report(args, report.to_dict(), str(report))
+    if page:
+        from graphferry.pages import verification_page
+
+        _write_page(page, verification_page(Path(args.other or args.model).name, report))
     return _EXIT_CODES[report.status]
 
 
 def bench(args: Namespace) -> int:
-    _progress(f"timing {args.model}")
+    page = _page_path(args)
+    progress.say(f"timing {args.model}")
     report = gf.benchmark(args.model, runs=args.runs, profile=args.profile, **_options(args))
+    _report(args, report.to_dict(), str(report))
+    if page:
+        from graphferry.pages import benchmark_page
+
+        _write_page(page, benchmark_page(Path(args.model).name, report))
+    return 0
+
+
+def inspect(args: Namespace) -> int:
+    progress.say(f"reading {args.model}")
+    report = gf.inspect(args.model, _inputs(args), _shapes(args))
     _report(args, report.to_dict(), str(report))
     return 0
 
@@ -150,8 +169,33 @@ def _options(args: Namespace) -> dict[str, Any]:
     return options | {"example": _inputs(args), "shapes": _shapes(args)}
 
 
-def _inputs(args: Namespace) -> Arrays | None:
-    return None if args.input is None else files.read_arrays(args.input)
+def _inputs(args: Namespace) -> Any:
+    @functools.cache
+    def specs() -> list[TensorSpec]:
+        if is_engine_file(args.model):
+            return EngineFile(args.model).inputs
+        return gf.load(args.model, None, _shapes(args)).inputs
+
+    return input_files.read(args.input, specs, input_files.ImageOptions(args.size, args.mean, args.std, args.bgr))
+
+
+def _input_paths(args: Namespace) -> list[Path]:
+    return [input_files.split(text)[1] for text in args.input]
+
+
+def _page_path(args: Namespace) -> Path | None:
+    """Its suffix keeps a page from replacing any of a model's files."""
+    if args.html is None:
+        return None
+    if (path := Path(args.html)).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"cannot write {path}: the name must end in .html")
+    files.check_target(path, [args.model, *_input_paths(args)])
+    return path
+
+
+def _write_page(path: Path, page: str) -> None:
+    with files.replacing(path) as draft:
+        draft.write_text(page, "utf-8")
 
 
 def _shapes(args: Namespace) -> dict[str, str]:
@@ -162,11 +206,6 @@ def _shapes(args: Namespace) -> dict[str, str]:
             raise InputError(f"--shape takes NAME=DIMS, once for an input, as in x=1x3x224x224; got {text!r}")
         shapes[name] = dims
     return shapes
-
-
-def _progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(printable(text), file=sys.stderr)
 
 
 def _report(args: Namespace, data: dict[str, Any], text: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphferry import accuracy, assembling, engine_file
+from graphferry import accuracy, assembling, choosing, engine_file
 from graphferry.backends import mnn, onnxruntime
 from graphferry.backends.cuda.runtime.devices import open_device
 from graphferry.engine import Engine
@@ -19,7 +19,7 @@ from graphferry.model import Example, Model, load
 from graphferry.passes.ranges import overflowing
 from graphferry.program import Program
 
-BACKENDS = ("auto", "cuda", "onnxruntime", "mnn")
+BACKENDS = ("auto", "cuda", *choosing.BUILDERS)
 PRECISIONS = ("fp16", "tf32", "fp32")  # a precision that fails its check gives way to the next
 MOST_CHECKS = 4  # inputs whose outputs say nothing leave the check open, but not for ever
 MOST_WARM_UPS = 100  # likewise for blank inputs, of which only the first costs a run on the CPU
@@ -37,9 +37,9 @@ def compile(
 ) -> Engine:
     """Builds an engine from a Model, or from anything that `load` takes.
 
-    'auto' is cuda where a supported GPU is usable, else onnxruntime. The CPU always computes in float32. GPU kernels
-    are built for the example; without one, at once if all sizes are fixed and the precision is fp32, else at the first
-    run.
+    'auto' is cuda where a supported GPU is usable, else the fastest CPU backend. The CPU always computes in float32.
+    GPU kernels are built for the example; without one, at once if all sizes are fixed and the precision is fp32, else
+    at the first run.
     """
     for name, given, choices in (("backend", backend, BACKENDS), ("precision", precision, PRECISIONS)):
         if given not in choices:
@@ -50,10 +50,8 @@ def compile(
         raise BackendError("the mnn backend needs the mnn extra: pip install '.[mnn]' in a clone")
     gpu = _gpu_for(backend, device)
     source = Source(load(model, example, shapes), backend, gpu, threads)
-    if backend == "mnn":
-        program = assembling.on_mnn(source.model.graph, threads)
-    elif gpu is None:
-        program = assembling.on_cpu(source.model.graph, threads)
+    if gpu is None:
+        backend, program = choosing.cpu_program(source.model, backend, threads)
     else:
         program, source.unchecked = source.assemble(precision), precision != "fp32"
         if source.model.example is not None:
@@ -63,8 +61,7 @@ def compile(
             program.release_staging()
         elif not source.unchecked:
             source.prebuild(program, {})
-    used = "cuda" if gpu else "mnn" if backend == "mnn" else "onnxruntime"
-    return Engine(source.model.inputs, source.model.outputs, used, program, source)
+    return Engine(source.model.inputs, source.model.outputs, "cuda" if gpu else backend, program, source)
 
 
 def _gpu_for(backend: str, ordinal: int) -> Any:

@@ -119,6 +119,9 @@ class Engine:
         for number, x in enumerate(inputs):
             spec = self.inputs[number]
             if type(x) is not np.ndarray:
+                if spec.takes_as_is(x):
+                    arrays.append(x)
+                    continue
                 if (own := caller_of(x, caller)) is None:
                     x = _host_array(x, spec.name)
                 else:

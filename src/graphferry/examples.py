@@ -80,6 +80,12 @@ def run_on_generated(
     raise NoExample(f"the model doesn't run on generated inputs; give real ones (--input or example=). {failures[0]}")
 
 
+def likely_shapes(specs: Sequence[TensorSpec], shapes: Mapping[str, Ranges]) -> dict[str, list[int]]:
+    """The sizes of the first inputs that `run_on_generated` tries."""
+    named: dict[int | str, int] = {}
+    return {spec.name: _sizes(spec, shapes.get(spec.name), *_GUESSES[0][:2], named) for spec in specs}
+
+
 def _sizes(spec: TensorSpec, ranges: Ranges | None, side: int, length: int, named: dict[int | str, int]) -> list[int]:
     """Dimensions of one name get one size, which `named` remembers."""
     if spec.shape is None:

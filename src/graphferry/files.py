@@ -46,6 +46,25 @@ def replacing(path: StrPath, sources: Iterable[StrPath] = ()) -> Iterator[Path]:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
+def check_new_folder(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"cannot write {path}: it exists; name a new folder")
+    check_target(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a temporary folder, which becomes `path` only on success."""
+    try:
+        check_new_folder(path)
+        with tempfile.TemporaryDirectory(prefix=".graphferry-", dir=path.parent) as folder:
+            (draft := Path(folder, "draft")).mkdir()
+            yield draft
+            draft.rename(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+
+
 def read_arrays(path: StrPath) -> dict[str, np.ndarray]:
     """The arrays of an .npz file, in the file's order."""
     try:

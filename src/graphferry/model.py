@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from graphferry import passes, readers
 from graphferry.backends.onnxruntime import Runner
-from graphferry.errors import InputError, ModelError
+from graphferry.errors import InputError
 from graphferry.examples import Example, Ranges, check_example
 from graphferry.files import StrPath, check_target
-from graphferry.graph import OPSET, clone
+from graphferry.graph import clone
 from graphferry.graph.shapes import name_input_dims
 from graphferry.passes.fp16 import to_float16
 from graphferry.passes.ranges import overflowing
@@ -53,7 +53,7 @@ class Model:
         graph = self.graph
         if precision == "fp16":
             to_float16(graph := clone(graph), keep=self._overflowing())
-        graph = onnx_writer.standardize(graph, OPSET if opset is None else opset)
+        graph = onnx_writer.standardize(graph, opset)
         for value, spec in zip(graph.graph.outputs, self.outputs, strict=True):
             if spec.shape is not None:  # ONNX's checker wants a rank; a name that says nothing is left out.
                 value.shape = ir.Shape([d if isinstance(d, int) or d.isidentifier() else None for d in spec.shape])
@@ -135,7 +135,7 @@ def _apply_shapes(graph: ir.Model, shapes: Mapping[str, str]) -> dict[str, Range
 
 def _describe_input(value: ir.Value) -> TensorSpec:
     if not isinstance(value.type, ir.TensorType):
-        raise ModelError(f"input {value.name!r} is {value.type or 'of no known type'}; only tensors can be inputs")
+        return TensorSpec(value.name or "", np.dtype(object), None)
     dims = None if value.shape is None else tuple(d if isinstance(d, int) else d.value or "?" for d in value.shape)
     return TensorSpec(value.name or "", value.type.dtype.numpy(), dims)
 

@@ -21,6 +21,10 @@ class TensorSpec:
     def _fixed(self) -> list[tuple[int, int]]:
         return [(axis, size) for axis, size in enumerate(self.shape or ()) if type(size) is int]
 
+    def takes_as_is(self, given: Any) -> bool:
+        """A sequence is a list of arrays, and an optional that is left out is None. The backend checks those."""
+        return self.dtype == object and self.shape is None and (given is None or type(given) is list)
+
     def check(self, array: Any) -> Any:
         """Refuses an input of another type or shape. Returns it in the machine's byte order."""
         if array.dtype is not self.dtype and array.dtype != self.dtype:

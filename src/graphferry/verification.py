@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,19 @@ import onnx
 import onnx_ir as ir
 
 import graphferry as gf
-from graphferry import readers
-from graphferry.accuracy import MNN_TOLERANCE, TOLERANCES, Comparison, Status, compare
+from graphferry import assembling, files, frameworks, passes, readers
+from graphferry.accuracy import INT8_TOLERANCE, MNN_TOLERANCE, TOLERANCES, Comparison, Status, compare
 from graphferry.backends import mnn
+from graphferry.backends.cuda.runtime.devices import open_device
 from graphferry.backends.onnxruntime import Runner, StockSession
-from graphferry.errors import BackendError, InputError, printable
+from graphferry.choosing import BUILDERS
+from graphferry.divergence import Layer, Search, Side
+from graphferry.errors import BackendError, Error, InputError, printable
 from graphferry.examples import Arrays, Example, check_example, describe, inputs_line, run_on_generated
-from graphferry.graph import subgraphs
+from graphferry.graph import clone, subgraphs
 from graphferry.model import Model, load
 from graphferry.opening import is_engine_file, open_engine
+from graphferry.passes.ranges import overflowing
 
 Run = Callable[[Arrays], Arrays]
 
@@ -40,6 +44,9 @@ class Verification:
     generated_inputs: bool
     tolerance: float
     outputs: dict[str, Comparison]
+    diverges: Layer | None = None  # the first node that is wrong, if an output is
+    layers: list[Layer] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def status(self) -> Status:
@@ -60,6 +67,9 @@ class Verification:
         ]
         for name, result in self.outputs.items():
             lines.append(f"output     {name}: {result.status}, {result.reason or f'error {result.error:.2e}'}")
+        if self.diverges is not None:
+            lines.append(f"diverges   at node {self.diverges.node} ({self.diverges.op}): {self.diverges.reason}")
+        lines += [f"note       {note}" for note in self.notes]
         hint = "; check again with real inputs" if self.status == "inconclusive" and self.generated_inputs else ""
         lines.append(f"result     {self.status} (tolerance {self.tolerance:g}){hint}")
         return "\n".join(map(printable, lines))
@@ -77,17 +87,24 @@ def verify(
     tolerance: float | None = None,
     device: int = 0,
     threads: int | None = None,
+    framework: bool = True,
+    layers: bool = False,
+    save_node: files.StrPath | None = None,
 ) -> Verification:
     """Runs `model` (or `other`, a file or engine made from it) on a backend, and compares the outputs with a reference.
 
-    The reference is `expected`, the source framework's outputs for `example`, or else the unsimplified model on the
-    CPU. Without `example`, inputs are generated. The tolerance follows the precision unless it is given.
+    The reference is `expected`, the source framework's outputs for `example`, or else the source framework itself if
+    it is installed, or else the unsimplified model on the CPU. Without `example`, inputs are generated. The tolerance
+    follows the precision unless it is given. On a mismatch the first wrong node is named, and written to the new folder
+    `save_node`. `layers` measures every node's error even if the outputs match.
     """
     if precision not in TOLERANCES:
         raise InputError(f"unknown precision {precision!r}; choose from {', '.join(TOLERANCES)}")
     if tolerance is not None and not 0 <= tolerance < np.inf:
         raise InputError(f"the tolerance must be a number from 0 up, not {tolerance}")
-    loaded = None if is_engine_file(model) or isinstance(model, gf.Engine) else load(model, example, shapes)
+    if save_node is not None:
+        files.check_new_folder(Path(save_node))
+    loaded = None if _is_engine(model) else load(model, example, shapes)
     if loaded is None and expected is None:
         raise InputError("an engine has no reference of its own: name its source model first, or give expected outputs")
     inputs: Any = example if loaded is None else loaded.example
@@ -122,22 +139,91 @@ def verify(
                 want = reference(inputs)
             got = run(inputs)
         where = f"in stock {stock}" if engine is None else f"on {engine.backend} in {engine.precision}"
+        how = ("mnn" if as_mnn else "onnxruntime", "fp32") if engine is None else (engine.backend, engine.precision)
         # Another model may have been saved in `precision`, whatever it now runs in.
         if engine is not None and (other is None or engine.precision != "fp32"):
             precision = engine.precision
 
-    if tolerance is None:
-        in_mnn = (stock if engine is None else engine.backend).lower() == "mnn"
-        tolerance = max(TOLERANCES[precision], MNN_TOLERANCE * in_mnn)
+    notes, own, allowed = [], want, max(TOLERANCES[precision], MNN_TOLERANCE * (how[0] == "mnn"))
+    if loaded and reference and framework and not _is_torch(loaded) and (found := frameworks.find(_origin(loaded))):
+        try:
+            want, description = found.run(inputs, list(own), threads), f"the source in {found.name}"
+            allowed = max(allowed, found.least_tolerance, INT8_TOLERANCE * _is_quantised(loaded))
+        except BackendError as error:
+            notes.append(f"{found.name} could not run the source: {error}")
+    tolerance = allowed if tolerance is None else tolerance
     outputs = _compare_all(got, want, tolerance)
     if reference and any(result.status == "failed" for result in outputs.values()):
-        outputs = _excuse_unstable(outputs, want, reference(_nudged(inputs, _ROUNDING[precision])), tolerance)
+        outputs = _excuse_unstable(outputs, own, reference(_nudged(inputs, _ROUNDING[precision])), tolerance)
     for name in _random_outputs(loaded.graph.graph) if loaded else ():
         if not outputs[name] and name in got:
             outputs[name] = Comparison("inconclusive", outputs[name].error, "it depends on a random op")
     named = model if other is None else other
     subject = f"{named if isinstance(named, str | os.PathLike) else 'the model'} {where}"
-    return Verification(subject, description, describe(inputs), generated, tolerance, outputs)
+    report = Verification(subject, description, describe(inputs), generated, tolerance, outputs, notes=notes)
+    if loaded is None or not (layers or report.status == "failed"):
+        return report
+    try:
+        source = _unsimplified(model, loaded) or clone(loaded.graph)
+        second = source if other is None or as_mnn or _is_engine(other) else _second(other, inputs)
+        execute = partial(_execute, *how, device, threads)
+        return _located(report, Search(source, Side(second, execute), inputs, tolerance, threads), save_node)
+    except Error as error:
+        return replace(report, notes=[*notes, f"the nodes could not be compared: {error}"])
+
+
+def _located(report: Verification, search: Search, save_node: files.StrPath | None) -> Verification:
+    failed = [name for name, result in report.outputs.items() if result.status == "failed"]
+    first, notes = search.first(failed) if failed else None, report.notes
+    if failed and first is None:
+        notes = [*notes, "no node can be named, as each agrees with graphferry's unsimplified run on the CPU"]
+    if first is not None and save_node is not None:
+        search.save(first.node, Path(save_node))
+        notes = [*notes, f"that node and its inputs are in {save_node}"]
+    return replace(report, diverges=first, layers=search.layers(), notes=notes)
+
+
+def _execute(
+    backend: str, precision: str, device: int, threads: int | None, graph: ir.Model, inputs: list[np.ndarray]
+) -> list[np.ndarray]:
+    """Runs a graph as an engine would, but never gives way to a higher precision."""
+    passes.optimize(graph)
+    if backend != "cuda":
+        return BUILDERS[backend](graph, threads).run(inputs)
+    kept = overflowing(graph, lambda probe: Runner(probe, threads).run(inputs)) if precision == "fp16" else ()
+    return assembling.on_gpu(graph, open_device(device), threads, precision, kept).run(inputs)
+
+
+def _second(other: Any, inputs: Arrays) -> ir.Model:
+    model = load(other, inputs)
+    return _unsimplified(other, model) or clone(model.graph)
+
+
+def _is_engine(source: Any) -> bool:
+    return is_engine_file(source) or isinstance(source, gf.Engine)
+
+
+def _is_torch(model: Model) -> bool:
+    return "eager" in model.graph.meta
+
+
+def _is_quantised(model: Model) -> bool:
+    """Whether it rounds values to a range of levels, where a last bit can tip one to the next level."""
+    return any(
+        node.op_type == "QuantizeLinear"
+        or (node.op_type == "Round" and any(n.op_type == "Clip" for n in (*node.predecessors(), *node.successors())))
+        for node in model.graph.graph.all_nodes()
+    )
+
+
+def _origin(model: Model) -> Path | None:
+    return model.sources[0] if model.sources and model.sources[0].is_file() else None
+
+
+def _unsimplified(source: Any, model: Model) -> ir.Model | None:
+    """The source read again, if that can be done."""
+    origin = source if isinstance(source, onnx.ModelProto) else _origin(model)
+    return None if origin is None or _is_torch(model) else readers.read(origin)
 
 
 def _is_file(source: Any) -> bool:
@@ -167,13 +253,13 @@ def _reference(source: Any, model: Model, threads: int | None) -> tuple[Run, str
     """The run that shares least with the one being checked, and its description."""
     if eager := model.graph.meta.get("eager"):
         return eager(), "the source in PyTorch"
-    origin = model.sources[0] if model.sources and model.sources[0].is_file() else None
+    origin = _origin(model)
     with suppress(BackendError):  # ONNX Runtime may not know the file's opset.
         if _is_onnx_file(origin):
             return StockSession(str(origin), threads).run, "the source file in stock ONNX Runtime"
-    origin = source if isinstance(source, onnx.ModelProto) else origin
-    run = _named(Runner(model.graph if origin is None else readers.read(origin), threads).run, model)
-    state = "loaded model" if origin is None else "source as graphferry reads it, unsimplified,"
+    plain = _unsimplified(source, model)
+    run = _named(Runner(plain or model.graph, threads).run, model)
+    state = "loaded model" if plain is None else "source as graphferry reads it, unsimplified,"
     return run, f"the {state} on the CPU (not the source framework)"
 
 

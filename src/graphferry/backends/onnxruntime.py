@@ -12,11 +12,14 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass, NameFixPass, OutputFixPass
 
+from graphferry import opsets
 from graphferry.errors import BackendError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, clone, composites, op_name, subgraphs
 from graphferry.writers.onnx import large_weights, refer_outside, standardize
 
 _MOST_BUFFER_BYTES = 2**31  # A larger tensor is taken only as an OrtValue, which can't hold packed types.
+# One folds a Pad of zeros into a MaxPool, which pads with -inf. The other makes a node that is slower than its parts.
+_UNWANTED = ["Pad_Fusion", "SkipLayerNormFusion"]
 _NO_KERNEL = re.compile("Could not find an implementation|is not a registered function/op")
 
 
@@ -51,9 +54,8 @@ def open_session(model: bytes | str, threads: int | None = None, weights: Mappin
     if values:
         options.add_external_initializers(list(values), list(values.values()))
     try:
-        # Pad_Fusion folds a Pad of zeros into a MaxPool, which pads with -inf.
         return runtime.InferenceSession(
-            model, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=["Pad_Fusion"]
+            model, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=_UNWANTED
         )
     except Exception as error:  # Its exception classes share no other base.
         raise BackendError(f"ONNX Runtime cannot load the model: {_explain(error)}") from error
@@ -72,14 +74,15 @@ def _raw(tensor: ir.TensorProtocol) -> np.ndarray:
     return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
 
 
-def _without_kernels(model: ir.Model) -> list[tuple[str, str, str]]:
+def without_kernels(model: ir.Model) -> list[tuple[str, str, str]]:
     """ONNX Runtime stops at the first node that it has no kernel for, so each kind of node is tried alone."""
     composites.expand(model := clone(model))
-    opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+    opsets.convert(model, opsets.least(model))
+    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
 
     @functools.cache
     def lacks(graph: bytes) -> bool:
-        alone = onnx.ModelProto(ir_version=IR_VERSION, opset_import=opsets, graph=onnx.GraphProto.FromString(graph))
+        alone = onnx.ModelProto(ir_version=IR_VERSION, opset_import=imports, graph=onnx.GraphProto.FromString(graph))
         try:
             open_session(alone.SerializeToString(), threads=1)
         except BackendError as error:
@@ -119,7 +122,7 @@ class Runner:
         try:
             self._session = open_session(ir.to_proto(model).SerializeToString(), threads, weights)
         except BackendError as error:
-            if _NO_KERNEL.search(str(error)) and (nodes := _without_kernels(source)):
+            if _NO_KERNEL.search(str(error)) and (nodes := without_kernels(source)):
                 raise UnsupportedError("run on onnxruntime", nodes) from error
             raise
 

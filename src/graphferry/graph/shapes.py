@@ -158,7 +158,7 @@ def _infer_carried(body: ir.Graph, carried: Sequence[tuple[Any, ir.Value, ir.Val
             break
         assumed = weaker
     for (initial, _, after, final), sizes in zip(carried, assumed, strict=True):
-        _record(final, initial.type or after.type, sizes)
+        _record(final, after.type or initial.type, sizes)
 
 
 def _infer_loop(node: ir.Node) -> None:

@@ -20,12 +20,25 @@ OLDEST_WRITTEN = 11
 # The rules cover every change of meaning up to opset 29.
 NEWEST = min(29, onnx.defs.onnx_opset_version())
 
+_LATER = {f"ai.onnx.{version}": version for version in range(OPSET + 1, NEWEST + 1)}
+
 Refusal = tuple[str, str, str]
 
 
-def convert(model: ir.Model, target: int) -> list[Refusal]:
-    """Rewrites the model for opset `target`, in place. Returns the name, op and reason of each node it can't."""
+def least(model: ir.Model) -> int:
+    """The first opset, from `OPSET` on, that has all of the model's ops."""
+    return max([OPSET, *(_LATER[node.domain] for node in model.graph.all_nodes() if node.domain in _LATER)])
+
+
+def convert(model: ir.Model, target: int, keep_later: bool = False) -> list[Refusal]:
+    """Rewrites the model for opset `target`, in place. Returns the name, op and reason of each node it can't.
+
+    With `keep_later`, a node that only a later opset has is set aside, in a domain that no pass or kernel knows.
+    """
     refused: dict[ir.Node, Refusal] = {}
+    for node in model.graph.all_nodes():
+        if node.domain in _LATER and not keep_later:
+            node.domain, node.version = "", _LATER[node.domain]
 
     def pending() -> list[ir.Node]:
         return [n for n in model.graph.all_nodes() if not n.domain and _version(n) != target and n not in refused]
@@ -35,7 +48,10 @@ def convert(model: ir.Model, target: int) -> list[Refusal]:
             try:
                 (_upgrade if _version(node) < target else _downgrade)(node, target)
             except Decline as reason:
-                refused[node] = (node.name or "", op_name(node), str(reason))
+                if keep_later and _version(node) > target:
+                    node.domain = f"ai.onnx.{schemas.find(node.op_type, _version(node)).since_version}"
+                else:
+                    refused[node] = (node.name or "", op_name(node), str(reason))
     for node in model.graph.all_nodes():
         node.version = None
     model.opset_imports[""] = target

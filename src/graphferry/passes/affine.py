@@ -103,7 +103,7 @@ def _stored(like: ir.Value, *arrays: np.ndarray) -> list[np.ndarray] | None:
     return results
 
 
-def _along(coefficients: np.ndarray, rank: int, axis: int, length: int) -> np.ndarray | None:
+def along(coefficients: np.ndarray, rank: int, axis: int, length: int) -> np.ndarray | None:
     """One coefficient for each place along `axis`, if they vary along no other."""
     shape = (1,) * (rank - coefficients.ndim) + coefficients.shape
     return np.broadcast_to(coefficients.ravel(), length) if shape[axis] == coefficients.size else None
@@ -153,7 +153,7 @@ def into_producer(g: Rewriter, node: ir.Node) -> ir.Value | None:
     channels = chain.x.shape[axis] if chain.x.shape else None
     if not isinstance(channels, int):
         return None
-    scale, shift = (_along(c, rank, axis, channels) for c in (chain.scale, chain.shift))
+    scale, shift = (along(c, rank, axis, channels) for c in (chain.scale, chain.shift))
     if scale is None or (shift is None and op != "MatMul"):
         return None
 
@@ -222,7 +222,7 @@ def into_convolution(g: Rewriter, node: ir.Node) -> ir.Value | None:
         return None
     groups = node.attributes.get_int("group", 1)
     for chain in chains:
-        scale, shift = (_along(c, w.ndim, 1, groups * w.shape[1]) for c in (chain.scale, chain.shift))
+        scale, shift = (along(c, w.ndim, 1, groups * w.shape[1]) for c in (chain.scale, chain.shift))
         if scale is None or shift is None or chain.largest_shift > _LARGEST_SHIFT:
             continue
         if np.any(shift) and _is_padded(node, w.shape[2:]):
@@ -251,3 +251,16 @@ def zero_padding(g: Rewriter, node: ir.Node) -> ir.Value | None:
         return None
     total = pads[:, 2:].ravel() + np.array(node.attributes.get_ints("pads", [0]))
     return g.like(node, x, *node.inputs[1:], pads=total.tolist(), auto_pad=None)
+
+
+def per_channel(last: ir.Node) -> tuple[ir.Value, np.ndarray, np.ndarray] | None:
+    """The x, scale and shift of the longest chain that ends here, if it treats each channel of x as a whole."""
+    for chain in _chains(last, _ARITHMETIC):
+        if not (shape := shape_of(chain.x)) or len(shape) < 2 or not isinstance(shape[1], int):
+            continue
+        scale, shift = (along(part, len(shape), 1, shape[1]) for part in (chain.scale, chain.shift))
+        if scale is None or shift is None or chain.largest_shift > _LARGEST_SHIFT:
+            continue
+        if stored := _stored(chain.x, scale, shift):
+            return chain.x, stored[0], stored[1]
+    return None

@@ -61,6 +61,12 @@ def _convert(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     label = path or "the model"
     imports = _imports(proto.opset_import)
     version = imports.get("", OPSET if imports else 1)
+    if (
+        version < opsets.OLDEST_READ
+        and not proto.functions
+        and all(_is_unchanged(n, version) for n in proto.graph.node)
+    ):
+        version = opsets.OLDEST_READ
     if not opsets.OLDEST_READ <= version <= opsets.NEWEST:
         raise ModelError(f"{label} is of ONNX opset {version}; opsets {opsets.OLDEST_READ} to {opsets.NEWEST} are read")
     weights = Weights(path)
@@ -86,6 +92,13 @@ def _convert(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     model.meta["declared_shapes"] = declared
     model.meta["sources"] = [path, *weights.files] if path else []
     return model
+
+
+def _is_unchanged(node: onnx.NodeProto, version: int) -> bool:
+    """Whether a node of an opset that is too old means the same in the oldest that is read."""
+    if not isinstance(node.op_type, str) or any(_graphs([node])) or not onnx.defs.has(node.op_type, opsets.OLDEST_READ):
+        return False
+    return schemas.find(node.op_type, opsets.OLDEST_READ).since_version <= version
 
 
 def _imports(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -220,12 +233,12 @@ def _upgrade(model: ir.Model, rest_is_sound: bool) -> list[opsets.Refusal]:
     waiting = [node for node, version in versions.items() if f"{node.op_type}-13" in SOFTMAXES and version < 13]
     for node in waiting:
         node.version = None
-    refused = opsets.convert(model, OPSET)
+    refused = opsets.convert(model, OPSET, keep_later=True)
     constants.lift(model)
     if waiting and rest_is_sound and not refused:
         shapes.infer(model)
         for node in waiting:
             node.version = versions[node]
-        refused = opsets.convert(model, OPSET)
+        refused = opsets.convert(model, OPSET, keep_later=True)
     _forget_shapes(model)
     return refused

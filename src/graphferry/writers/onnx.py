@@ -22,8 +22,9 @@ _ALIGNMENT = 4096
 _PATH = re.compile(r"""(^|[\s"'=(])(~?/[\w.-]+/|[A-Za-z]:[\\/]\w)|File ".*", line""")
 
 
-def standardize(model: ir.Model, opset: int = OPSET) -> ir.Model:
+def standardize(model: ir.Model, opset: int | None = None) -> ir.Model:
     """A copy with no composites, at `opset`, with unique names and nothing that tells where it was made."""
+    opset = opsets.least(model) if opset is None else opset
     if not isinstance(opset, int) or not opsets.OLDEST_WRITTEN <= opset <= opsets.NEWEST:
         raise InputError(f"cannot write opset {opset!r}; choose one from {opsets.OLDEST_WRITTEN} to {opsets.NEWEST}")
     model = clone(model)

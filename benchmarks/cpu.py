@@ -1,0 +1,163 @@
+"""Times graphferry on the CPU against the stock runtimes, and prints the table of docs/cpu.md.
+
+    python -m benchmarks.cpu [--threads 2] [--work FOLDER] [MODEL ...]
+
+It needs the test extra, timm and GRAPHFERRY_TEST_DATA, and for the Paddle models the variables that
+`tests/paddle/setup_oracles.sh` prints. The sides take turns, so that a change in the machine's load hits all.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+import graphferry as gf
+from benchmarks.models import MODELS, materialise
+from graphferry import readers
+from graphferry.accuracy import TOLERANCES, compare
+from graphferry.backends.onnxruntime import _runtime
+from graphferry.backends.openvino.runner import core
+from graphferry.writers import onnx as onnx_writer
+
+NAMES = ("ocr_det", "ocr_rec", "resnet50", "mobilenetv3", "minilm", "mobilefacenet", "ultraface_rfb320")
+COLUMNS = ("auto", "base install", "ONNX Runtime", "OpenVINO", "Paddle", "MNN")
+TURN_SECONDS, REST_SECONDS = 0.25, 0.1  # The rest lets the last side's threads stop spinning.
+IN_PADDLE = """
+import json, sys, time
+import numpy as np
+from paddle import inference
+graph, weights, inputs, threads, onednn = sys.argv[1:]
+config = inference.Config(graph, weights)
+config.disable_glog_info()
+config.set_cpu_math_library_num_threads(int(threads))
+config.enable_mkldnn() if onednn else config.disable_mkldnn()
+predictor, arrays = inference.create_predictor(config), dict(np.load(inputs))
+for line in sys.stdin:
+    start = time.perf_counter()
+    for name, array in arrays.items():
+        predictor.get_input_handle(name).copy_from_cpu(array)
+    predictor.run()
+    [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
+    print("seconds", time.perf_counter() - start, flush=True)
+"""
+
+Timer = Callable[[], float]
+
+
+def prepared(name: str, work: Path) -> tuple[Path, Path, dict[str, np.ndarray]]:
+    """The model's own files, the ONNX file that stock runtimes get, and its inputs."""
+    if name.startswith("ocr"):
+        source, inputs = MODELS[name].source(), MODELS[name].inputs(1)
+    elif name in MODELS:
+        source, inputs, _ = materialise(name, 1, work)
+        return source, source, inputs
+    else:
+        source = Path(os.environ["GRAPHFERRY_TEST_DATA"], "models", "mnn", name, "model.mnn")
+        inputs = dict(np.load(source.with_name("inputs0.npz")))
+    # Node for node, as no other tool converts these: Paddle2ONNX 2.1 fails on PP-OCRv4 detection.
+    onnx_writer.write(onnx_writer.standardize(readers.read(source)), plain := work / f"{name}.onnx")
+    return source, plain, inputs
+
+
+def timer(run: Callable[[], object]) -> Timer:
+    def seconds() -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    return seconds
+
+
+def in_paddle(stack: ExitStack, source: Path, inputs: Path, threads: int, onednn: str) -> Timer:
+    paths = [source / "inference.pdmodel", source / "inference.pdiparams", inputs]
+    command = [os.environ["GRAPHFERRY_PADDLE3_PYTHON"], "-c", IN_PADDLE, *paths, str(threads), onednn]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    child = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+
+    def seconds() -> float:
+        print(file=child.stdin, flush=True)
+        return next(float(line.split()[1]) for line in child.stdout if line.startswith("seconds "))
+
+    return seconds
+
+
+def in_mnn(source: Path, inputs: dict[str, np.ndarray], outputs: list[str], threads: int) -> Timer:
+    from MNN import expr, nn
+
+    manager = nn.create_runtime_manager(({"backend": "CPU", "precision": "high", "numThread": threads},))
+    module = nn.load_module_from_file(str(source), list(inputs), outputs, runtime_manager=manager, shape_mutable=False)
+
+    def run(manager: object = manager) -> list[np.ndarray]:
+        results = module.forward([expr.const(x, list(x.shape), expr.NCHW) for x in inputs.values()])
+        return [expr.convert(y, expr.NCHW).read().copy() for y in results]
+
+    return timer(run)
+
+
+def measure(name: str, work: Path, threads: int, rounds: int) -> dict[str, float | str]:
+    source, plain, inputs = prepared(name, work)
+    options = _runtime().SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = _runtime().InferenceSession(str(plain), options, ["CPUExecutionProvider"])
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    request = core().compile_model(str(plain), "CPU", settings).create_infer_request()
+    model = gf.load(source)
+    start = time.perf_counter()
+    auto = gf.compile(model, threads=threads)
+    build, base = time.perf_counter() - start, gf.compile(model, "onnxruntime", threads=threads)
+    for engine in (auto, base):
+        for got, want in zip(engine.run(inputs).values(), session.run(None, inputs), strict=True):
+            assert (result := compare(got, want, TOLERANCES["fp32"])), (name, engine, result)
+    sides = [
+        ("auto", timer(lambda: auto.run(inputs))),
+        ("base install", timer(lambda: base.run(inputs))),
+        ("ONNX Runtime", timer(lambda: session.run(None, inputs))),
+        ("OpenVINO", timer(lambda: request.infer(inputs, share_inputs=True))),
+    ]
+    with ExitStack() as stack:
+        if source.suffix == ".mnn":
+            sides.append(("MNN", in_mnn(source, inputs, [spec.name for spec in model.outputs], threads)))
+        elif source.is_dir():
+            np.savez(arrays := work / "inputs.npz", **inputs)
+            sides += [("Paddle", in_paddle(stack, source, arrays, threads, onednn)) for onednn in ("on", "")]
+        times: list[list[float]] = [[] for _ in sides]
+        for _ in range(rounds):
+            for (_, seconds), own in zip(sides, times, strict=True):
+                time.sleep(REST_SECONDS)
+                seconds()
+                deadline = time.perf_counter() + TURN_SECONDS
+                while time.perf_counter() < deadline:
+                    own.append(seconds())
+    medians = sorted(((statistics.median(own) * 1e3, side) for (side, _), own in zip(sides, times, strict=True)))
+    return {side: ms for ms, side in reversed(medians)} | {"chose": auto.backend, "build s": build}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=NAMES)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--work", type=Path, help="keeps the exported models for the next run")
+    args, rows = parser.parse_args(), []
+    print(f"| Model | {' | '.join(COLUMNS)} | auto chose | built in |\n{'|---' * (len(COLUMNS) + 3)}|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.models:
+            rows.append(row := measure(name, (args.work or Path(scratch)).absolute(), args.threads, args.rounds))
+            cells = " | ".join(f"{row[side]:.2f}" if side in row else "" for side in COLUMNS)
+            print(f"| {name} | {cells} | {row['chose']} | {row['build s']:.1f} s |", flush=True)
+    ratios = {side: [row[side] / row["auto"] for row in rows if side in row] for side in COLUMNS[2:]}
+    ratios["ONNX Runtime, base install"] = [row["ONNX Runtime"] / row["base install"] for row in rows]
+    print("\nSpeed-up over each peer, as geometric mean and least:")
+    print(json.dumps({k: [round(statistics.geometric_mean(v), 2), round(min(v), 2)] for k, v in ratios.items() if v}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""The only module that imports OpenVINO."""
+
+import functools
+import importlib.util
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, OutputFixPass
+
+from graphferry.backends import onnxruntime
+from graphferry.backends.openvino.support import INT32, watch
+from graphferry.errors import BackendError, printable
+from graphferry.graph import clone, shapes
+from graphferry.writers.onnx import MAX_INLINE_BYTES, large_weights, standardize
+
+_CONVERTER = "openvino.tools.ovc"
+_SETTINGS = {
+    "PERFORMANCE_HINT": "LATENCY",
+    "EXECUTION_MODE_HINT": "ACCURACY",
+    "INFERENCE_PRECISION_HINT": "f32",  # The default is bfloat16 where the CPU has it.
+    "ENABLE_CPU_PINNING": False,  # Several processes would all be pinned to the same cores.
+}
+_FLOAT32 = np.finfo(np.float32)
+
+
+class Inexact(UserWarning):
+    """OpenVINO would have got a call wrong, so ONNX Runtime ran it."""
+
+
+def installed() -> bool:
+    return importlib.util.find_spec("openvino") is not None
+
+
+@functools.cache
+def core() -> Any:
+    """Imports OpenVINO without its model converter, which sends a telemetry event as it loads."""
+    if not installed():
+        raise BackendError("the openvino backend needs the openvino extra: pip install '.[openvino]' in a clone")
+    fresh = "openvino" not in sys.modules
+    if fresh:
+        sys.modules[_CONVERTER] = None  # type: ignore[assignment]
+    try:
+        import openvino
+    finally:
+        if fresh:
+            del sys.modules[_CONVERTER]
+    if fresh:
+        openvino.__getattr__ = _converter_on_demand  # type: ignore[method-assign]
+    return openvino.Core()
+
+
+def _converter_on_demand(name: str) -> Any:
+    """The caller's own use of openvino.convert_model still works."""
+    if name != "convert_model":
+        raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+    return importlib.import_module(_CONVERTER).convert_model
+
+
+def _fits(x: np.ndarray) -> bool:
+    if x.dtype.itemsize < 4 or not x.size:
+        return bool(x.size)
+    limits: Any = _FLOAT32 if x.dtype.kind == "f" else INT32
+    return bool(limits.min <= x.min() and x.max() <= limits.max)
+
+
+class Runner:
+    """Takes and returns arrays in the graph's order. A call that OpenVINO would get wrong runs on ONNX Runtime."""
+
+    def __init__(self, model: ir.Model, threads: int | None = None) -> None:
+        if sum(tensor.nbytes for _, tensor in large_weights(model.graphs())) > MAX_INLINE_BYTES:
+            raise BackendError(f"the openvino backend takes up to {MAX_INLINE_BYTES / 1e9} GB of weights")
+        self._source, self._threads, self._count = model, threads, len(model.graph.outputs)
+        shapes.infer(model := clone(model))
+        self._watched = watch(model.graph)
+        model = standardize(model)
+        OutputFixPass()(model)
+        NameFixPass()(model)
+        for value in model.graph.outputs:
+            value.shape = None
+        for value in model.graph.inputs:  # Sizes of one name may differ.
+            value.shape = value.shape and ir.Shape([n if isinstance(n, int) else None for n in value.shape])
+        settings = _SETTINGS | ({"INFERENCE_NUM_THREADS": threads} if threads else {})
+        try:
+            read = core().read_model(ir.to_proto(model).SerializeToString())
+            self._compiled = core().compile_model(read, "CPU", settings)
+        except BackendError:
+            raise
+        except Exception as error:  # Its exception classes share no other base.
+            raise BackendError(f"OpenVINO cannot load the model: {printable(' '.join(str(error).split()))}") from error
+        self._idle = [self._compiled.create_infer_request()]  # A request serves one thread at a time.
+
+    @functools.cached_property
+    def _stand_in(self) -> onnxruntime.Runner:
+        return onnxruntime.Runner(self._source, self._threads)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        results = self._attempt(inputs)
+        if results is None:
+            results = self._stand_in.run(inputs)  # If the inputs are at fault, this says so by the node's name.
+            warnings.warn("OpenVINO is not exact on these inputs, so ONNX Runtime ran them", Inexact, stacklevel=2)
+        return results
+
+    def _attempt(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        if not all(map(_fits, inputs)):
+            return None
+        try:
+            request = self._idle.pop()
+        except IndexError:
+            request = self._compiled.create_infer_request()
+        try:
+            # NumPy has two int64 types, of which OpenVINO knows only the one that a name gives.
+            results = request.infer([x.view(x.dtype.str) for x in inputs], share_inputs=True).to_tuple()
+        except RuntimeError:
+            return None
+        self._idle.append(request)
+        return None if self._watched and not np.isfinite(results[-1]) else list(results[: self._count])

@@ -1,0 +1,66 @@
+"""Builds a program for the CPU. For `auto`, it times the installed backends and keeps the fastest."""
+
+import time
+import warnings
+from typing import Any
+
+from graphferry import assembling
+from graphferry.accuracy import TOLERANCES, compare
+from graphferry.backends.openvino import runner as openvino
+from graphferry.errors import Error
+from graphferry.examples import run_on_generated
+from graphferry.model import Model
+from graphferry.program import Program
+
+BUILDERS = {"onnxruntime": assembling.on_cpu, "openvino": assembling.on_openvino, "mnn": assembling.on_mnn}
+SHORTEST_RACED = 3e-4  # seconds; on less, OpenVINO's cost for each call outweighs any gain
+_MOST_SEGMENTS = 5
+_MOST_RUNS, _MOST_SECONDS = 20, 0.5
+
+
+def cpu_program(model: Model, backend: str, threads: int | None) -> tuple[str, Program]:
+    """The backend's name, and its program."""
+    if backend != "auto":
+        return backend, BUILDERS[backend](model.graph, threads)
+    program = assembling.on_cpu(model.graph, threads)
+    rival = _faster_than(program, model, threads) if openvino.installed() else None
+    return ("onnxruntime", program) if rival is None else ("openvino", rival)
+
+
+def _faster_than(program: Program, model: Model, threads: int | None) -> Program | None:
+    """OpenVINO's program, if it gives the same outputs in less time."""
+    if model.example is None and any(node.op_type == "Loop" for node in model.graph.graph.all_nodes()):
+        return None  # On made-up inputs it might never end.
+
+    def run(example: Any) -> list[Any]:
+        return program.run(list(example.values()))
+
+    try:
+        if model.example is None:
+            example, wanted = run_on_generated(run, model.inputs, model.shapes)
+        else:
+            example, wanted = model.example, run(model.example)
+        inputs = list(example.values())
+        best = _seconds(program, inputs)
+        if best < SHORTEST_RACED or len(assembling.openvino_parts(model.graph)[1]) > _MOST_SEGMENTS:
+            return None
+        rival = assembling.on_openvino(model.graph, threads)
+        if not any(step.segment.backend == "openvino" for step in rival.steps):
+            return None
+        with warnings.catch_warnings(action="error", category=openvino.Inexact):
+            pairs = zip(rival.run(inputs), wanted, strict=True)
+    except (Error, openvino.Inexact):
+        return None
+    if any(isinstance(want, list) or compare(got, want, TOLERANCES["fp32"]).status == "failed" for got, want in pairs):
+        return None
+    return rival if _seconds(rival, inputs) < best else None
+
+
+def _seconds(program: Program, inputs: list[Any]) -> float:
+    """The least time of a few runs, which other work on the machine disturbs least."""
+    times: list[float] = []
+    while len(times) < _MOST_RUNS and sum(times) < _MOST_SECONDS:
+        start = time.perf_counter()
+        program.run(inputs)
+        times.append(time.perf_counter() - start)
+    return min(times)

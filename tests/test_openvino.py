@@ -1,0 +1,169 @@
+"""The openvino backend, and how `auto` chooses on the CPU."""
+
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx_graphs import assert_same, f32, parse, stock
+from op_cases import CASES
+from op_cases_base import Case, H, W, f
+from pass_checks import assert_close, assert_same_results, ops, session
+from random_graphs import random_graph
+from test_ops import check
+
+import graphferry as gf
+from graphferry import choosing
+from graphferry.backends import onnxruntime
+from graphferry.backends.openvino import runner
+from graphferry.passes.cpu import tuned_for
+
+lenient = pytest.mark.filterwarnings("ignore:OpenVINO is not exact")
+strict = pytest.mark.filterwarnings("error:OpenVINO is not exact")
+DENSE = parse("(float[N, 64] x) => (float[N, 64] y) { h = MatMul(x, w) y = Relu(h) }", w=f32(64, 64))
+
+
+@lenient
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_op_table(case):
+    check(case, "openvino")
+
+
+@lenient
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 130)) for n in range(90, 1500)])
+def test_random_graph(seed):
+    model, feeds = random_graph(seed)
+    engine, oracle = gf.compile(model, "openvino", threads=1), session(model)
+    for feed in feeds:
+        for got, want in zip(engine.run(feed).values(), oracle.run(None, feed), strict=True):
+            assert_close(got, want, 2e-5)
+
+
+@strict
+@pytest.mark.parametrize("name", ["ppocrv4_det", "ppocrv4_rec", "mtcnn_rnet"])
+def test_real_models_run_wholly_on_it(name, test_data):
+    folder = test_data / "models/paddle" / name
+    engine = gf.compile(folder, "openvino", threads=1)
+    assert [segment.backend for segment in engine.placement] == ["openvino"]
+    for n in 0, 1:
+        got = engine.run(dict(np.load(folder / f"inputs{n}.npz")))
+        assert_same(got.values(), np.load(folder / f"expected{n}.npz").values(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("graph", "fine", "trap"),
+    [
+        ("(int64[1] x) => (int64[1] y) { y = Mul(x, x) }", [300], [100_000]),
+        ("(int64[1] x) => (float[1] y) { y = Cast<to=1>(x) }", [300], [2**40]),
+        ("(int32[1] x) => (int32[1] y) { c = Constant<value = int32 {3}>() y = Div(x, c) }", [-7], [2**31 - 1]),
+        ("(float[1] x) => (int64[1] y) { y = Cast<to=7>(x) }", [-3.7], [1e12]),
+        ("(float[2] x) => (float[2] y) { y = Relu(x) }", [1, -1], [1, np.nan]),
+        ("(float[2] x) => (float[2] y) { r = Sqrt(x) y = Relu(r) }", [1, 2], [1, -2]),
+    ],
+)
+def test_values_that_it_would_mistreat(graph, fine, trap, recwarn):
+    engine = gf.compile(model := parse(graph), "openvino")
+    for count, values in enumerate((fine, trap)):
+        x = np.array(values, engine.inputs[0].dtype)
+        assert_same([engine(x)], stock(model, x))
+        assert sum(caught.category is runner.Inexact for caught in recwarn) == count
+
+
+@strict
+def test_a_stray_index_is_an_error():
+    model = parse("(int64[N] i) => (float[N, 4] y) { [lookup] y = Gather(table, i) }", table=f32(10, 4))
+    engine = gf.compile(model, "openvino")
+    assert_same([engine(np.int64([9, -10]))], [f32(10, 4)[[9, 0]]])
+    with pytest.raises(gf.Error, match="lookup"):
+        engine(np.int64([10]))
+
+
+@strict
+def test_declined_nodes_are_reported_and_the_engine_is_saved(tmp_path):
+    model = parse("(float[N] x) => (float[N] y) { a = Neg(x) [soft] b = Softplus(a) y = Tanh(b) }")
+    gf.compile(model, "openvino").save(tmp_path / "m.gfe")
+    with gf.load_engine(tmp_path / "m.gfe") as engine:
+        assert [segment.backend for segment in engine.placement] == ["openvino", "onnxruntime", "openvino"]
+        assert list(engine.placement[1].reasons) == ["soft"]
+        assert_same([engine(f32(5))], stock(model, f32(5)))
+
+
+@strict
+def test_threads_keep_their_own_results():
+    engine, inputs = gf.compile(DENSE, "openvino", threads=1), [f32(1 + n % 7, 64, seed=n) for n in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(engine, inputs))
+    assert_same(results, [np.maximum(x @ f32(64, 64), 0) for x in inputs])
+
+
+def test_its_telemetry_is_never_loaded():
+    code = """
+import sys, types
+from graphferry.backends.openvino.runner import core
+core()
+print([name for name in sys.modules if "telemetry" in name or "ovc" in name])
+sys.modules["openvino.tools.ovc"] = types.SimpleNamespace(convert_model="still there")
+from openvino import convert_model
+print(convert_model)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines() == ["[]", "still there"]
+
+
+def slowed(monkeypatch, kind, seconds, change=lambda y: y):
+    run = kind.run
+    monkeypatch.setattr(kind, "run", lambda *args: time.sleep(seconds) or [change(y) for y in run(*args)])
+
+
+@pytest.mark.parametrize(
+    ("delay", "change", "chosen"),
+    [(0, np.copy, "openvino"), (0.1, np.copy, "onnxruntime"), (0, np.negative, "onnxruntime")],
+)
+def test_auto_takes_the_faster_backend_if_it_agrees(delay, change, chosen, monkeypatch):
+    slowed(monkeypatch, onnxruntime.Runner, 0.02)
+    slowed(monkeypatch, runner.Runner, delay, change)
+    monkeypatch.setattr(choosing, "_MOST_RUNS", 3)
+    engine = gf.compile(DENSE, threads=1)
+    assert engine.backend == engine.placement[0].backend == chosen
+    assert_same([engine(f32(3, 64))], stock(DENSE, f32(3, 64)))
+
+
+def test_without_openvino(monkeypatch):
+    monkeypatch.setattr(runner, "installed", lambda: False)
+    monkeypatch.setattr(runner, "core", runner.core.__wrapped__)
+    report = gf.benchmark(DENSE, runs=1, threads=1)
+    assert report.backend == "onnxruntime" and "pip install" in report.skipped["openvino"]
+
+
+def conv(g, x, channels=32):
+    return g.Conv(x, g.w(channels, 3, 1, 1), g.w(channels))
+
+
+def gated(g, x):
+    y = conv(g, x)
+    return g.Add(y, g.Mul(y, g.HardSigmoid(g.GlobalAveragePool(y))))
+
+
+IMAGE = f(2, 3, H, W)
+REWRITES = [
+    ("onnxruntime", "Add", lambda g, x: g.Add(g.Mul(g.HardSwish(conv(g, x)), 1.5), g.w(32, 1, 1)), 0),
+    ("onnxruntime", "Add", lambda g, x: g.Add(g.Relu(conv(g, x)), g.w(2, 32, 1, 1)), 1),
+    ("onnxruntime", "Add", lambda g, x: g.Add(g.Relu(conv(g, x, 24)), 0.5), 1),
+    ("onnxruntime", "PRelu", lambda g, x: g.PRelu(conv(g, x), g.w(32, 1, 1)), 0),
+    ("onnxruntime", "PRelu", lambda g, x: g.PRelu(conv(g, x), g.w(2, 1, 1, 1)), 1),
+    ("onnxruntime", "Mul", gated, 1),
+    ("openvino", "ConvTranspose", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 3, 3), g.w(5), strides=[3, 3]), 0),
+    ("openvino", "ConvTranspose", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2]), 0),
+    ("openvino", "ConvTranspose", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2], group=3), 1),
+    ("openvino", "ConvTranspose", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2], pads=[1] * 4), 1),
+]
+
+
+@pytest.mark.parametrize(("backend", "op", "write", "left"), REWRITES)
+def test_rewrites_for_each_runtime(backend, op, write, left, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    case = Case("rewrite", write, IMAGE)
+    tuned = tuned_for(backend, gf.load(case.model()).graph)
+    assert ops(tuned)[op] == left
+    assert_same_results(tuned, case.model(), case.feeds(), 1e-6, optimized=True)
