@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -78,7 +77,8 @@ def unseen_sizes(engine: gf.Engine) -> None:
         extra.append((_seconds(engine, x) - _seconds(engine, x)) * 1e3)
         if count in (200, 1000):
             print(f"after {count} sizes: {_megabytes()}, {engine.compiles} compile", flush=True)
-    print(f"an unseen size: median {statistics.median(extra):.1f} ms extra, at most {max(extra):.1f}", flush=True)
+    median, rare, most = np.percentile(extra, [50, 99, 100])
+    print(f"extra ms at an unseen size: median {median:.1f}, 99th percentile {rare:.1f}, most {most:.1f}", flush=True)
 
 
 def dynamic() -> None:

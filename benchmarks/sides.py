@@ -62,7 +62,7 @@ class Ours:
             first = self._output(engine)
             row = time_calls(lambda: engine.run(self.inputs), self.settings.device) | self._check(engine, first)
             if self.backend == "cuda":
-                row["memory"] = engine.memory
+                row["memory"] = engine.memory + first.nbytes  # The peer's peak holds its output too.
                 if self.settings.profiles:
                     self._write_profile(engine, self.settings.profiles / f"{self.case}.txt")
         return row | {"device": device_name(self.settings.device)}

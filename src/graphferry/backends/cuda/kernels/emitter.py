@@ -162,8 +162,10 @@ class Emitter:
         a, b = (self.integer(arg, masks) for arg in atom.args)
         if atom.op in ("min", "max"):
             return self.let(f"tl.{atom.op}imum({{0}}, {{1}})", a, b)
-        if integers.lowest(atom.args[0]) >= 0:
-            return self.let(f"{{0}} {atom.op} {{1}}", a, b)
+        if integers.lowest(atom.args[0]) >= 0:  # Unsigned division takes half the instructions.
+            unsigned = self.index_type.replace("int", "uint")
+            divisor = "{1}" if isinstance(atom.args[1], int) else f"{{1}}.to({unsigned})"
+            return self.let(f"(tl.cast({{0}}, {unsigned}) {atom.op} {divisor}).to({self.index_type})", a, b)
         # Triton's division truncates.
         quotient = self.let("({0} - tl.where({0} < 0, {1} - 1, 0)) // {1}", a, b)
         return quotient if atom.op == "//" else self.let("{0} - {1} * {2}", a, quotient, b)

@@ -33,7 +33,7 @@ class Pointwise(Kernel):
             fetched = loads + (config.unroll - 1) * loads**0.5
             work = fetched * (2 + each) + (loads / 2 + 6) * each * config.unroll
             warps = size / width * -(-width // config.unroll) / (32 * each) / (4 * target.processors)
-            return work * (1.5 + warps) * (1 + (each * config.unroll * loads > 3200))
+            return work * (1.5 + warps) * (1 + (each * config.unroll > 32))
 
         ranked = sorted((Config((128 * each,), unroll=u) for each in (8, 4, 2, 1) for u in unrolls), key=cost)
         plain = next(config for config in ranked if config.unroll == 1)

@@ -58,6 +58,8 @@ def _candidates(problem: Problem, target: Target) -> Iterator[Config]:
         return [side for side in sides if side <= max(16, power_of_two(size))]
 
     sides = within(SIDES, problem.rows), within(WIDTHS, problem.columns), within(SIDES, problem.depth)
+    if problem.depth <= 32:  # One step is quickest.
+        del sides[2][:-1]
     for height, width, stride, split in itertools.product(*sides, SPLITS):
         tile = height, width, stride
         sums = height * width * (2 if problem.precision == "fp32" else 1)  # float32 values in registers

@@ -74,7 +74,7 @@ class Memory:
 
 @dataclass
 class Launch:
-    """One kernel. `pointers` index memory; `blocks`, `sizes`, `scratch`, `counters`, `work` and `room` are size steps."""
+    """One kernel. `pointers` index the plan's memory; the other integers are positions of size steps."""
 
     binary: str
     blocks: int
