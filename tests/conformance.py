@@ -13,7 +13,7 @@ from onnx_graphs import stock
 
 from graphferry.accuracy import compare
 
-TOLERANCE = 1e-4  # The expected outputs come from NumPy in float32, or are printed to a few digits.
+TOLERANCE = 1e-3  # ONNX's own: some expected outputs are printed to four digits.
 
 
 class NodeTest(NamedTuple):

@@ -196,6 +196,9 @@ def pad(
     amounts = lower.numbers(pads)
     chosen = [axis_of(axis, x.rank) for axis in lower.fixed(axes)] or range(x.rank)
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        if mode == "constant":  # It may cut off more than there is, and then cuts into the other side's padding.
+            x = x if before == 0 and after == 0 else _extended(lower, x, axis, before, after, mode, fill)
+            continue
         front, back = maximum(-before, 0), maximum(-after, 0)
         if front != 0 or back != 0:
             x = sliced(lower, x, axis, front, opened(x.shape[axis]) - front - back)
