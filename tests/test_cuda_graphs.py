@@ -11,6 +11,7 @@ from op_cases import CASES
 from op_cases_base import Dim
 from pass_checks import assert_close, session
 from random_graphs import random_graph
+from random_layers import random_layer
 
 import graphferry as gf
 from graphferry.accuracy import TOLERANCES, compare
@@ -49,6 +50,12 @@ def test_random_graph_in_float16(seed):
     assert_agrees(gf.compile(model, "cuda", "fp16"), model, feeds, TOLERANCES["fp16"])
 
 
+@pytest.mark.parametrize("seed", sample(range(840), 15))
+def test_random_layer(seed):
+    case = random_layer(seed)
+    assert_agrees(gf.compile(model := case.model(), "cuda"), model, case.feeds())
+
+
 COMPARABLE = [case for case in CASES if not case.reference and not case.leaves]
 DYNAMIC = [case for case in COMPARABLE if len(case.feeds()) > 1]
 
@@ -60,6 +67,8 @@ def test_one_engine_at_awkward_sizes(case):
     runs = [(1, 1, 1, 1), (4, 4, 4, 4), (2, 9, 5, 6), (3, 1, 7, 1), (1, 6, 1, 2), (0, 5, 8, 3), (2, 2, 3, 0)]
     if case.name.startswith(("lstm", "gru", "rnn")):  # Given nothing, ONNX Runtime aborts or returns stale memory.
         runs = list(filter(all, runs))
+    if "padding" in case.name:  # Its mask needs a one and a zero in each row.
+        runs = [run for run in runs if run[3] > 1]
     feeds = []
     for run in rng.permutation(runs):
         sizes = dict(zip("nhwl", run.tolist(), strict=True))

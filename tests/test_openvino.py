@@ -12,6 +12,7 @@ from op_cases import CASES
 from op_cases_base import Case, H, W, f
 from pass_checks import assert_close, assert_same_results, ops, session
 from random_graphs import random_graph
+from random_layers import random_layer
 from test_ops import check
 
 import graphferry as gf
@@ -39,6 +40,12 @@ def test_random_graph(seed):
     for feed in feeds:
         for got, want in zip(engine.run(feed).values(), oracle.run(None, feed), strict=True):
             assert_close(got, want, 2e-5)
+
+
+@lenient
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 56)) for n in range(1400)])
+def test_random_layer(seed):
+    check(random_layer(seed), "openvino")
 
 
 @strict
