@@ -11,13 +11,16 @@ import json
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import graphferry as gf
 from benchmarks.models import MODELS, materialise
@@ -140,6 +143,19 @@ def measure(name: str, work: Path, threads: int, rounds: int) -> dict[str, float
     return {side: ms for ms, side in reversed(medians)} | {"chose": auto.backend, "build s": build}
 
 
+def fixed_costs() -> str:
+    """What a call adds to ONNX Runtime's own, and the whole of `graphferry --help`."""
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
+    proto, inputs = onnx.parser.parse_model(text), {"x": np.ones(4, np.float32)}
+    engine = gf.compile(proto, threads=1)
+    session = _runtime().InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    calls = (lambda: engine.run(inputs), lambda: session.run(None, inputs))
+    ours, stock = (min(timeit.repeat(call, number=1000, repeat=20)) * 1e3 for call in calls)
+    command = [sys.executable, "-m", "graphferry", "--help"]
+    helping = statistics.median(timeit.repeat(lambda: subprocess.check_output(command), number=1, repeat=7))
+    return f"A call takes {ours:.1f} us, against ONNX Runtime's {stock:.1f} us. --help takes {helping:.2f} s."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=NAMES)
@@ -157,6 +173,7 @@ def main() -> None:
     ratios["ONNX Runtime, base install"] = [row["ONNX Runtime"] / row["base install"] for row in rows]
     print("\nSpeed-up over each peer, as geometric mean and least:")
     print(json.dumps({k: [round(statistics.geometric_mean(v), 2), round(min(v), 2)] for k, v in ratios.items() if v}))
+    print(fixed_costs())
 
 
 if __name__ == "__main__":

@@ -12,8 +12,9 @@ from graphferry.graph.contents import contents
 from graphferry.graph.evaluation import EVALUATORS, evaluate
 from graphferry.graph.shorthand import Shorthand
 
-# A result may always be as large as its operands, and this many elements even if that is more.
+# A result may always be as large as its largest operand, and this many elements even if that is more.
 _MOST_ELEMENTS = 2**20
+_MOST_JOINED = 2**24  # if it is no larger than all its operands together
 _MOST_REPEATED = 2**14
 _REPEATING = ("Expand", "ConstantOfShape", "Tile", "Range", "Pad")
 _TYPES = frozenset(ir.DataType.from_numpy(np.dtype(code)) for code in "?bBhHiIqQefd")
@@ -49,7 +50,10 @@ def _is_worth_folding(node: ir.Node) -> bool:
     given, made = (sum(map(_size, xs)) for xs in (node.inputs, node.outputs))
     if node.op_type in ("MatMul", "Erf"):  # Slow.
         return given + made <= _MOST_ELEMENTS
-    return made <= max(given, _MOST_REPEATED if node.op_type in _REPEATING else _MOST_ELEMENTS)
+    largest = max(map(_size, node.inputs), default=0)
+    return made <= max(
+        largest, min(given, _MOST_JOINED), _MOST_REPEATED if node.op_type in _REPEATING else _MOST_ELEMENTS
+    )
 
 
 def _size(value: ir.Value | None) -> int:

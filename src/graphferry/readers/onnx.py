@@ -3,6 +3,7 @@
 import copy
 import graphlib
 import inspect
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from graphferry import opsets
 from graphferry.errors import ModelError, UnsupportedError
-from graphferry.graph import IR_VERSION, OPSET, OPSET_IMPORTS, op_name, shapes
+from graphferry.graph import IR_VERSION, OPSET, OPSET_IMPORTS, op_name, shapes, subgraphs
 from graphferry.graph.composites import DECOMPOSITIONS
 from graphferry.opsets import constants, functions, schemas
 from graphferry.opsets.upgrades import SOFTMAXES
@@ -28,6 +29,9 @@ _EARLY_OPS = {
     "SimplifiedLayerNormalization": ("RMSNormalization", 23),
 }
 _MAX_FILE_BYTES = 2**31
+MOST_SPARSE_ELEMENTS = 250_000_000  # They are made dense.
+MOST_NODES = 1_000_000
+DEEPEST = 8  # loops within loops; inferring their shapes can take twice as long for each
 
 
 def recognizes(path: Path) -> bool:
@@ -41,7 +45,9 @@ def read(path: Path) -> ir.Model:
         raise ModelError(f"{path} is not an ONNX model: one holds under 2 GB, with larger weights in a side file")
     try:
         proto = onnx.ModelProto.FromString(path.read_bytes())
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise ModelError(f"{path} has branches nested deeper than protobuf reads, which is about 30") from error
         proto = onnx.ModelProto()
     if not (proto.graph.output and proto.opset_import) and not 0 < proto.ir_version < 3:
         cut_off = recognizes(path)
@@ -72,6 +78,7 @@ def _convert(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     weights = Weights(path)
     try:
         model = _deserialize(proto, version, imports)
+        _check_depth(model.graph)
         _check_wiring(model)
         constants.lift(model)
         _load_weights(model, weights)
@@ -113,7 +120,12 @@ def _graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
 
 def _deserialize(proto: onnx.ModelProto, version: int, imports: dict[str, int]) -> ir.Model:
     """The model with its functions inlined, and every node named and marked with its opset. Extends `imports`."""
-    for graph in (proto.graph, *_graphs(proto.graph.node)):
+    graphs = [proto.graph, *_graphs(proto.graph.node)]
+    sparse = [a.sparse_tensor for graph in graphs for node in graph.node for a in node.attribute]
+    sparse += [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    if sum(math.prod(map(abs, tensor.dims)) for tensor in sparse if tensor.dims) > MOST_SPARSE_ELEMENTS:
+        raise ModelError(f"the model's sparse tensors have over {MOST_SPARSE_ELEMENTS:,} elements, counting the zeros")
+    for graph in graphs:
         _check_names(graph)
         graph.initializer.extend(map(densify, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")
@@ -134,7 +146,11 @@ def _deserialize(proto: onnx.ModelProto, version: int, imports: dict[str, int]) 
         key: [(n.domain, n.op_type, n.overload) for g in (function, *_graphs(function.node)) for n in g.node]
         for key, function in local.items()
     }
-    graphlib.TopologicalSorter(calls).prepare()  # A function that calls itself would never end.
+    sizes: dict[tuple[str, str, str], int] = {}
+    for key in graphlib.TopologicalSorter(calls).static_order():  # It refuses a function that calls itself.
+        sizes[key] = 1 + sum(sizes[called] for called in calls.get(key, ()))
+    if sum(sizes.get(node.op_identifier(), 1) for node in model.graph.all_nodes()) > MOST_NODES:
+        raise ModelError(f"the model has over {MOST_NODES:,} nodes, counting those of its functions at each call")
     while nodes := [n for n in model.graph.all_nodes() if n.op_identifier() in local]:
         for node in nodes:
             function = local[node.op_identifier()]
@@ -155,6 +171,14 @@ def _check_names(graph: onnx.GraphProto) -> None:
         names += [node.name, node.op_type, node.domain, *node.input, *node.output, *(a.name for a in node.attribute)]
     if not all(isinstance(name, str) for name in names):
         raise ValueError("a name is not UTF-8 text")
+
+
+def _check_depth(graph: ir.Graph, loops: int = 0) -> None:
+    if loops > DEEPEST:
+        raise ModelError(f"the model's loops are nested over {DEEPEST} deep")
+    for node in graph:
+        for body in subgraphs(node):
+            _check_depth(body, loops + (node.op_type != "If"))
 
 
 def _check_wiring(model: ir.Model) -> None:
