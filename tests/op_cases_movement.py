@@ -141,6 +141,10 @@ CASES = [
     Case("scatter elements with repeats", lambda g, x, i, new: [
         g.ScatterElements(x, i, new, reduction=how) for how in ("add", "mul", "max", "min")],
         f(3, 4), ints(0, 3, 6, 4), f(6, 4), leaves="ScatterElements"),
+    Case("scatter elements, the last of several wins", lambda g, x, i, new: g.ScatterElements(x, i, g.Neg(new)),
+         f(3, 5), ints(-3, 3, 3000, 4), f(3000, 4)),
+    Case("scatter nd, the last of several wins", lambda g, x, i, new: g.Tanh(g.ScatterND(g.Neg(x), i, new)),
+         f(9, H, 3), ints(-4, 4, 2, L, 2), f(2, L, 3)),
     Case("scatter nd", lambda g, x, i, new: [g.ScatterND(x, i, new), g.Neg(x)], f(4, 3), given([[2], [-1]]), f(2, 3)),
     Case("scatter nd constant indices", lambda g, x: g.Relu(g.ScatterND(g.Neg(x), [[1, 1], [0, 2]], [1.0, 5.0])),
          f(H, 3)),

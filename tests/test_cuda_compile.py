@@ -67,8 +67,12 @@ def test_real_layers(precision, architecture):
 
 @pytest.mark.parametrize("architecture", TARGETS)
 def test_the_other_templates(architecture):
-    rows = [case for case in CASES if case.name in ("lstm", "cumsum integer dynamic", "top k int32 ties")]
-    assert len(rows) == 3 and all(compiled(case, "fp32", TARGETS[architecture]) for case in rows)
+    rows = [
+        case
+        for case in CASES
+        if case.name in ("lstm", "cumsum integer dynamic", "top k int32 ties", "scatter elements")
+    ]
+    assert len(rows) == 4 and all(compiled(case, "fp32", TARGETS[architecture]) for case in rows)
 
 
 @pytest.mark.slow

@@ -213,6 +213,8 @@ class Emitter:
     def store(self, buffer: Buffer, offset: Int, value: Scalar, masks: Masks = ()) -> str:
         code = self.stored(value, buffer.dtype, masks)
         pointer, mask = self.address(buffer, offset, masks, *code.variables)
+        if value.op == "highest":
+            return f"tl.atomic_max({pointer}, {code}, {mask or None}, 'relaxed')"
         return f"tl.store({pointer}, {code}, {mask or None})"
 
     def value(self, scalar: Scalar, masks: Masks = ()) -> Code:

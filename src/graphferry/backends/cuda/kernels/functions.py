@@ -16,6 +16,7 @@ FUNCTIONS = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in (_OPERATORS | _COMPARISONS).items()},
     **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "floor", "ceil", "erf")},
     **{name: f"libdevice.{name}({{0}})" for name in _LIBDEVICE.split()},
+    "highest": "{0}",  # marks a value whose store keeps the highest of those that go to one place
     "invert": "~{0}",
     "invert.b": "{0} == 0",
     "where": "tl.where({0}, {1}, {2})",

@@ -102,19 +102,57 @@ def scattered(
     return Tensor.of(buffer)
 
 
+def _overwritten(
+    lower: Lowering,
+    x: Tensor,
+    places: Index,
+    order: Tensor,
+    place: Callable[[Index], Index],
+    update: Callable[[Index, Int], Scalar],
+) -> Tensor:
+    """Of several updates to one place the last wins, as on the CPU; plain stores would race.
+
+    `order` numbers the updates. Each of `places`, the leading axes of x, first learns the highest number that names it.
+    """
+    bids = lower.map(lambda number: call("highest", number), order)
+    winners = scattered(lower, Tensor.filled(places, scalars.const(-1, order.dtype)), bids, place)
+
+    def at(index: Index) -> Scalar:
+        winner = winners.at(index[: len(places)])
+        return scalars.masked(update(index, scalars.as_index(winner, order.size)), [winner > -1], x.at(index))
+
+    return Tensor(x.shape, x.dtype, at)
+
+
+def _numbered(lower: Lowering, shape: Index, number: Callable[[Index], Int]) -> Tensor:
+    dtype = INT64 if lower.sizes.at_least(integers.product(shape), 2**31) else INT32
+    return Tensor(shape, dtype, lambda index: scalars.index(number(index), dtype))
+
+
 @op("ScatterElements")
 def scatter_elements(
     lower: Lowering, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
     lower.require(indices.shape, updates.shape)
-    return scattered(lower, x, updates, _elements(lower, x, indices, axis))
+    place, axis = _elements(lower, x, indices, axis), axis_of(axis, x.rank)
+    if updates.shape[axis] == 1 or updates.size == 0:
+        return scattered(lower, x, updates, place)
+    order, new = _numbered(lower, updates.shape, lambda index: index[axis]), lower.plain(updates)
+    return _overwritten(lower, x, x.shape, order, place, lambda index, n: new.at(replaced(index, axis, n)))
 
 
 @op("ScatterND")
 def scatter_nd(lower: Lowering, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     shape, place = _tuples(lower, x, indices, 0)
     lower.require(shape, updates.shape)
-    return scattered(lower, x, updates, place)
+    lead = updates.shape[: indices.rank - 1]
+    if integers.product(lead) == 1 or updates.size == 0:
+        return scattered(lower, x, updates, place)
+    count, new = x.rank - (updates.rank - len(lead)), lower.plain(updates)
+    order = _numbered(lower, lead, lambda index: integers.ravel(index, lead))
+    return _overwritten(
+        lower, x, x.shape[:count], order, place, lambda i, n: new.at((*integers.unravel(n, lead), *i[count:]))
+    )
 
 
 @LIMITS("ScatterElements", "ScatterND")
