@@ -189,7 +189,7 @@ CASES = [
         V.box_coder(x, x / 9 + 1, y[0]), V.box_coder(x, [0.1, 0.1, 0.2, 0.2], x[:3] + 1, box_normalized=False)
         V.box_coder(x, x / 30, y, "decode_center_size"),
             V.box_coder(x, [0.1, 0.1, 0.2, 0.2], y, "decode_center_size", False, 1)
-        V.nms(x, 0.2), V.nms(x, 0.1, y[0, :, 0])
+        V.nms(x, 0.2), V.nms(x, 0.1, y[0, :, 0]), V.nms(P.where(x > 6, x - 7, x), 0.0)
         """,
         f32("m", 4, low=0, high=9, boxes=True),
         f32("m", "m", 4),
@@ -222,6 +222,8 @@ CASES = [
         V.matrix_nms(x, y, 0.3, 0.2, 20, 30, return_index=True)
         V.matrix_nms(x, y, 0.5, 0.4, -1, -1, True, 1.5, -1, False, True)
         V.matrix_nms(x, y * P.arange(P.shape(y)[0]).astype("float32").clip(0, 1).reshape([-1, 1, 1]), 0.3, 0.2, 20, 30)
+        V.matrix_nms((x / 12).floor(), y, 0.3, 0.01, -1, 90, False, 2.0, -1, False)
+        V.matrix_nms(P.where(x > 20, x - 25, x).floor(), y, 0.3, 0.01, -1, 90, False, 2.0, -1)
         V.matrix_nms(x, y, 2.0, 0.2, 20, 30, return_index=True)
         """,
         BOXES,

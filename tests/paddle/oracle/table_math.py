@@ -56,6 +56,7 @@ CASES = [
         X,
     ),
     both("F.softplus(x), F.mish(x), F.log_sigmoid(x), F.sigmoid(x), F.gelu(x), F.softmax(x * 9)", WIDE),
+    both("F.log_softmax(x * 9), F.log_softmax(x * 9, 1)", WIDE),
     both("F.relu(x), F.softmax(x), F.log_softmax(x) + 1, F.prelu(x, weight(1)), x * 2, P.cumsum(x), x.sum()", f32()),
     both("F.prelu(x, weight(4), 'NHWC')", f32("n", "h", 2, 4)),
     legacy("raw('prelu', X=x, Alpha=weight(1, 3, 4), mode='element')", f32("n", 3, 4)),

@@ -55,7 +55,12 @@ op("logsigmoid")(lambda g, x: g.Neg(g.Softplus(g.Neg(x))))
 op("tanh_shrink")(lambda g, x: g.Sub(x, g.Tanh(x)))
 op("stanh")(lambda g, x, *, scale_a=0.67, scale_b=1.7159: g.mul(g.Tanh(g.mul(x, scale_a)), scale_b))
 op("softmax")(lambda g, x, *, axis=-1: _along(partial(g.Softmax, axis=axis), g, x))
-op("log_softmax")(lambda g, x, *, axis=-1: _along(partial(g.LogSoftmax, axis=axis), g, x))
+op("log_softmax")(lambda g, x, *, axis=-1: _along(lambda v: g.LogSoftmax(shifted(g, v, axis), axis=axis), g, x))
+
+
+def shifted(g: Context, logits: Value, axis: int) -> Value:
+    """Paddle's CPU kernels keep each logit within 64 of the largest, which shows in a softmax's logarithm."""
+    return g.Max(g.Sub(logits, g.reduce("Max", logits, [axis], True)), g.like(logits, -64))
 
 
 def _along(function: Callable[[Value], Value], g: Context, x: Value) -> Value:

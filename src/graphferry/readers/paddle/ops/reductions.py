@@ -18,6 +18,7 @@ from graphferry.readers.paddle.context import (
 )
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.ops.arithmetic import equal, isclose
+from graphferry.readers.paddle.ops.pointwise import shifted
 from graphferry.readers.paddle.program import T
 from graphferry.registry import Decline
 
@@ -199,9 +200,8 @@ def cross_entropy(
     axis: int = -1,
 ) -> tuple[Value, Value]:
     if use_softmax:
-        # Paddle's CPU kernel keeps each logit within 64 of the largest.
-        shifted = g.Max(g.Sub(logits, g.reduce("Max", logits, [axis], True)), g.like(logits, -64))
-        probabilities, logs = g.Softmax(shifted, axis=axis), g.LogSoftmax(shifted, axis=axis)
+        logits = shifted(g, logits, axis)
+        probabilities, logs = g.Softmax(logits, axis=axis), g.LogSoftmax(logits, axis=axis)
     else:
         probabilities, logs = logits, g.Max(g.Log(logits), g.like(logits, -1e20))
     if soft_label:

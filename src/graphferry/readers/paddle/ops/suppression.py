@@ -197,8 +197,8 @@ def matrix_nms(
         worst = h.reduce("Max", overlap, [1])
         if use_gaussian:
             factors = h.Exp(h.mul(h.Sub(h.Mul(worst, worst), h.Mul(overlap, overlap)), gaussian_sigma))
-        else:
-            factors = h.Div(h.add(overlap, -1), h.add(worst, -1))
+        else:  # A repeated box divides by zero, and must give +inf.
+            factors = h.Div(*(h.Sub(h.like(row, 1), v) for v in (overlap, worst)))
         earlier = h.Less(h.arange(count), h.unsqueeze(h.arange(count), 1))
         factors = h.Where(h.And(earlier, h.Less(factors, h.like(row, 1))), factors, h.like(row, 1))
         decayed = h.Mul(h.slice(row, 0, 0, count), h.reduce("Min", factors, [1]))
@@ -219,5 +219,7 @@ def matrix_nms(
 def nms(g: Context, boxes: Value, *, threshold: float = 0.3) -> Value:
     """The boxes come best first."""
     scores = g.unsqueeze(g.Neg(g.arange(g.size(boxes, 0), T.FLOAT)), 0, 1)
-    found = g.NonMaxSuppression(g.unsqueeze(g.cast(boxes, T.FLOAT), 0), scores, [2**31 - 1], [np.float32(threshold)])
+    low, high = halves_of(g, g.unsqueeze(g.cast(boxes, T.FLOAT), 0))
+    boxes = g.Concat(low, g.Max(low, high), axis=-1)  # An inverted box overlaps nothing, where ONNX turns it round.
+    found = g.NonMaxSuppression(boxes, scores, [2**31 - 1], [np.float32(threshold)])
     return g.Gather(found, 2, axis=1)
