@@ -163,6 +163,8 @@ CASES = [
         P.full([2], x.sum()), P.full_like(x, -inf), P.ones_like(x, "int32"), P.empty(P.shape(x)).shape[0] * x
         P.arange(P.shape(x)[2]), P.arange(9, P.shape(x)[0], -2, "int32"), P.arange(0.5, x.max(), 0.25, "float32")
         P.linspace(0, x.max(), 7), P.linspace(-3, 9, P.shape(x)[2].astype("int32"), "int32"), P.linspace(2, 5, 1)
+        P.linspace(0, 91, (P.shape(x)[2] * 6).astype("int32") + 1).astype("int32"),
+            P.linspace(-1, 1, P.shape(x)[0].astype("int32"))
         P.eye(3) * x.sum(), P.eye(P.shape(x)[:1], P.shape(x)[2:], "int32")
         [P.assign(np.array([[1, 0], [3, 4]], t)) for t in ("float32", "int32", "int64", "bool")], x
         """,

@@ -81,15 +81,17 @@ def arange(g: Context, start: Value, end: Value, step: Value, *, dtype: T | None
 
 @op("linspace", "Start Stop Num")
 def linspace(g: Context, start: Value, stop: Value, count: Value, *, dtype: T = T.FLOAT) -> Value:
-    first, last = (g.cast(g.scalar(x, dtype), T.DOUBLE) for x in (start, stop))
+    work = T.FLOAT if dtype in (T.FLOAT, T.FLOAT16) else T.DOUBLE  # GPU backends take no float64.
+    first, last = (g.cast(g.scalar(x, dtype), work) for x in (start, stop))
     [size] = g.entries(count)
-    index, steps = g.arange(size, T.DOUBLE), g.add(g.scalar(size, T.DOUBLE), -1)
-    step = g.Div(g.Sub(last, first), g.Max(steps, 1.0))
+    index, steps = g.arange(size, work), g.add(g.scalar(size, work), -1)
+    span, parts = g.Sub(last, first), g.Max(steps, one := g.like(steps, 1))
     # Each half counts from its own end, which decides how integers round.
-    early = g.Less(index, g.Max(g.Floor(g.mul(g.add(steps, 1), 0.5)), 1.0))
-    return g.cast(
-        g.Where(early, g.Add(first, g.Mul(step, index)), g.Sub(last, g.Mul(step, g.Sub(steps, index)))), dtype
-    )
+    early = g.Less(index, g.Max(g.Floor(g.mul(g.add(steps, 1), 0.5)), one))
+    taken = g.Where(early, index, g.Sub(index, steps))
+    # In float32, dividing last keeps whole numbers whole.
+    distance = g.Div(g.Mul(span, taken), parts) if work == T.FLOAT else g.Mul(g.Div(span, parts), taken)
+    return g.cast(g.Add(g.Where(early, first, last), distance), dtype)
 
 
 @op("logspace", "Start Stop Num Base")

@@ -1,6 +1,7 @@
 """Non-maximum suppression. A detection is a row of (image, class, box) numbers until it is written out."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from onnx_ir import Value
@@ -117,10 +118,21 @@ def tally(g: Context, images: Value, count: Size) -> Value:
     return g.reduce("Sum", g.cast(g.Equal(g.unsqueeze(images, 1), g.arange(count)), T.INT32), [0])
 
 
-def _written(g: Context, found: Value, scores: Value, boxes: Value, index: Value, count: Size) -> tuple[Value, ...]:
+def _written(g: Context, found: Value, scores: Value, boxes: Value, index: Value, count: Size) -> list[Value]:
     """Paddle's three results: rows of (class, score, box), each box's number in the batch, and each image's count."""
     rows = g.Concat(g.cast(g.slice(found, 1, 1, 2), scores.dtype), g.unsqueeze(scores, 1), boxes, axis=1)
-    return rows, g.cast(g.unsqueeze(index, 1), T.INT32), tally(g, g.Gather(found, 0, axis=1), count)
+    return [rows, g.cast(g.unsqueeze(index, 1), T.INT32), tally(g, g.Gather(found, 0, axis=1), count)]
+
+
+def _if_any(g: Context, best: Value, detect: Callable[[Context], list[Value]]) -> tuple[Value, ...]:
+    """One branch holds all the work on candidates, so a GPU backend hands it to the CPU once, not step by step."""
+
+    def nothing(h: Context) -> list[Value]:
+        first = g.op.type == "multiclass_nms"  # The first version says "nothing found" with [[-1]].
+        rows = h.full([1, 1] if first else [0, 6], -1, dtype_of(best))
+        return [rows, h.full([0, 1], 0, T.INT32), h.full([h.size(best, 0)], 0, T.INT32)]
+
+    return tuple(g.branch(any_(g, _counts(g, best), [], False), detect, nothing))
 
 
 @op("multiclass_nms3 multiclass_nms2 multiclass_nms", "BBoxes Scores RoisNum", "Out Index NmsRoisNum")
@@ -147,23 +159,47 @@ def multiclass_nms(
             scores = g.Where(own, scores, g.like(scores, -math.inf))
     n, c, m = g.sizes(scores)
     best, numbers = _candidates(g, scores, score_threshold, nms_top_k, background_label)
-    if per_class:
-        index = g.Add(g.Mul(numbers, g.vector(c)), g.unsqueeze(g.arange(c), 1))
-    else:
-        index = g.Add(numbers, g.unsqueeze(g.Mul(g.arange(n), g.vector(m)), 1, 2))
-    ordered = g.Gather(g.reshape(boxes, [g.product(g.sizes(boxes, 0, 2)), 4]), index)
 
-    found = survivors(g, ordered, best, nms_threshold, nms_eta, normalized, keep_top_k)
-    if keep_top_k > -1:
-        places = ranks_in_image(g, g.Gather(found, 0, axis=1), g.GatherND(best, found), n)
-        found = g.Gather(found, g.squeeze(nonzero(g, g.Less(places, keep_top_k)), 1))
-    if per_class:  # These come in the order of their boxes, not of their scores.
-        group = g.Add(g.Mul(g.Gather(found, 0, axis=1), g.vector(c)), g.Gather(found, 1, axis=1))
-        found = g.Gather(found, argsort(g, g.Add(g.Mul(group, g.vector(m)), g.GatherND(numbers, found)))[1])
-    rows, *rest = _written(g, found, g.GatherND(best, found), g.GatherND(ordered, found), g.GatherND(index, found), n)
-    if g.op.type == "multiclass_nms":  # The first version says "nothing found" with [[-1]].
-        [rows] = g.branch(g.Equal(g.Size(rows), 0), lambda h: [h.constant([[-1]], best.dtype)], lambda _: [rows])
-    return rows, *rest
+    def detect(g: Context) -> list[Value]:
+        if per_class:
+            index = g.Add(g.Mul(numbers, g.vector(c)), g.unsqueeze(g.arange(c), 1))
+        else:
+            index = g.Add(numbers, g.unsqueeze(g.Mul(g.arange(n), g.vector(m)), 1, 2))
+        ordered = g.Gather(g.reshape(boxes, [g.product(g.sizes(boxes, 0, 2)), 4]), index)
+
+        found = survivors(g, ordered, best, nms_threshold, nms_eta, normalized, keep_top_k)
+        if keep_top_k > -1:
+            places = ranks_in_image(g, g.Gather(found, 0, axis=1), g.GatherND(best, found), n)
+            found = g.Gather(found, g.squeeze(nonzero(g, g.Less(places, keep_top_k)), 1))
+        if per_class:  # These come in the order of their boxes, not of their scores.
+            group = g.Add(g.Mul(g.Gather(found, 0, axis=1), g.vector(c)), g.Gather(found, 1, axis=1))
+            found = g.Gather(found, argsort(g, g.Add(g.Mul(group, g.vector(m)), g.GatherND(numbers, found)))[1])
+        return _written(g, found, *(g.GatherND(x, found) for x in (best, ordered, index)), n)
+
+    return _if_any(g, best, detect)
+
+
+def _decayed(g: Context, table: Value, index: Value, best: Value, normalized: bool, sigma: float | None) -> Value:
+    """The scores, lowered by overlaps. One class at a time, as each needs a square matrix over its own candidates."""
+    busy = nonzero(g, any_(g, _counts(g, best), [2], False))
+
+    def decay(h: Context, step: Value, state: list[Value]) -> tuple[None, list[Value]]:
+        where = h.Gather(busy, step)
+        row = h.GatherND(best, where)
+        count = h.reduce("Sum", h.cast(_counts(h, row), T.INT64), [], True)
+        own = h.Gather(table, h.slice(h.GatherND(index, where), 0, 0, count))
+        overlap = triangle(h, _overlap(h, h.unsqueeze(own, 1), own, normalized), diagonal=-1)
+        worst = h.reduce("Max", overlap, [1])
+        if sigma is not None:
+            factors = h.Exp(h.mul(h.Sub(h.Mul(worst, worst), h.Mul(overlap, overlap)), sigma))
+        else:  # A repeated box divides by zero, and must give +inf.
+            factors = h.Div(*(h.Sub(h.like(row, 1), v) for v in (overlap, worst)))
+        earlier = h.Less(h.arange(count), h.unsqueeze(h.arange(count), 1))
+        factors = h.Where(h.And(earlier, h.Less(factors, h.like(row, 1))), factors, h.like(row, 1))
+        decayed = h.Mul(h.slice(row, 0, 0, count), h.reduce("Min", factors, [1]))
+        return None, [h.ScatterND(state[0], where, h.Concat(decayed, h.slice(row, 0, count), axis=0))]
+
+    return g.loop([best], decay, count=g.size(busy, 0))[0]
 
 
 @op("matrix_nms", "BBoxes Scores", "Out Index RoisNum")
@@ -183,36 +219,22 @@ def matrix_nms(
 ) -> tuple[Value, ...]:
     boxes, (n, c, m) = _require_rectangles(g, boxes), g.sizes(scores)
     best, numbers = _candidates(g, scores, score_threshold, nms_top_k, background_label)
-    k = g.size(best, 2)
-    index = g.Add(numbers, g.unsqueeze(g.Mul(g.arange(n), g.vector(m)), 1, 2))
-    table, busy = g.reshape(boxes, [g.compute("Mul", n, m), 4]), nonzero(g, any_(g, _counts(g, best), [2], False))
 
-    # One class at a time, as each needs a square matrix over its own candidates.
-    def decay(h: Context, step: Value, state: list[Value]) -> tuple[None, list[Value]]:
-        where = h.Gather(busy, step)
-        row = h.GatherND(best, where)
-        count = h.reduce("Sum", h.cast(_counts(h, row), T.INT64), [], True)
-        own = h.Gather(table, h.slice(h.GatherND(index, where), 0, 0, count))
-        overlap = triangle(h, _overlap(h, h.unsqueeze(own, 1), own, normalized), diagonal=-1)
-        worst = h.reduce("Max", overlap, [1])
-        if use_gaussian:
-            factors = h.Exp(h.mul(h.Sub(h.Mul(worst, worst), h.Mul(overlap, overlap)), gaussian_sigma))
-        else:  # A repeated box divides by zero, and must give +inf.
-            factors = h.Div(*(h.Sub(h.like(row, 1), v) for v in (overlap, worst)))
-        earlier = h.Less(h.arange(count), h.unsqueeze(h.arange(count), 1))
-        factors = h.Where(h.And(earlier, h.Less(factors, h.like(row, 1))), factors, h.like(row, 1))
-        decayed = h.Mul(h.slice(row, 0, 0, count), h.reduce("Min", factors, [1]))
-        return None, [h.ScatterND(state[0], where, h.Concat(decayed, h.slice(row, 0, count), axis=0))]
+    def detect(g: Context) -> list[Value]:
+        k = g.size(best, 2)
+        index = g.Add(numbers, g.unsqueeze(g.Mul(g.arange(n), g.vector(m)), 1, 2))
+        table = g.reshape(boxes, [g.compute("Mul", n, m), 4])
+        decayed = _decayed(g, table, index, best, normalized, gaussian_sigma if use_gaussian else None)
+        total = g.compute("Mul", c, k)
+        kept = g.compute("Min", total, keep_top_k) if keep_top_k > -1 else total
+        top, places = g.TopK(g.reshape(decayed, [n, total]), g.vector(kept), outputs=2)
+        chosen = nonzero(g, g.Greater(top, g.like(top, post_threshold)))
+        place = g.unsqueeze(g.GatherND(places, chosen), 1)
+        found = g.Concat(g.slice(chosen, 1, 0, 1), g.Div(place, g.vector(k)), g.Mod(place, g.vector(k)), axis=1)
+        index = g.GatherND(index, found)
+        return _written(g, found, g.GatherND(top, chosen), g.Gather(table, index), index, n)
 
-    [decayed] = g.loop([best], decay, count=g.size(busy, 0))
-    total = g.compute("Mul", c, k)
-    kept = g.compute("Min", total, keep_top_k) if keep_top_k > -1 else total
-    top, places = g.TopK(g.reshape(decayed, [n, total]), g.vector(kept), outputs=2)
-    chosen = nonzero(g, g.Greater(top, g.like(top, post_threshold)))
-    place = g.unsqueeze(g.GatherND(places, chosen), 1)
-    found = g.Concat(g.slice(chosen, 1, 0, 1), g.Div(place, g.vector(k)), g.Mod(place, g.vector(k)), axis=1)
-    index = g.GatherND(index, found)
-    return _written(g, found, g.GatherND(top, chosen), g.Gather(table, index), index, n)
+    return _if_any(g, best, detect)
 
 
 @op("nms", "Boxes", "KeepBoxesIdxs", iou_threshold="threshold")
