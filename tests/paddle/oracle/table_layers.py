@@ -36,6 +36,11 @@ CASES = [
     both("F.conv2d_transpose(x, weight(4, 3, 3, 3), None, 2, output_size=[16, 17])", f32("n", 4, 7, 8)),
     both("F.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool2d(x, [7, 4])", f32("n", 2, 7, 8)),
     pir("F.adaptive_avg_pool2d(x, [P.shape(x)[0], P.shape(x)[1]])", IMAGE),
+    pir("F.lp_pool2d(x, 2, 2), F.lp_pool2d(x.abs(), 1.5, [3, 2], 2, 1, True), F.lp_pool2d(x, 1, 3, 2, 'SAME')", IMAGE),
+    *(
+        both(f"P.text.viterbi_decode(x, weight(4, 4), y, {ends})", SEQUENCE, given("int64", [5, 2], [1, 7, 4]))
+        for ends in (True, False)
+    ),
     both("F.local_response_norm(x, 3)", f32("n", 4, 5, 6)),
     *each(
         f"""

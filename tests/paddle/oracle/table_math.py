@@ -94,6 +94,7 @@ CASES = [
         for t in ("bool", "int32", "float32")
     ),
     both("P.pow(x, y)", i64("n", 3), i64(3, low=0, high=4)),
+    pir("P.divide(x, y, rounding_mode='trunc')", WIDE, X),
     pir("x + y, x * y, x > y", f32("n", 3), f64(3)),
     both("P.fmax(x, x.flip(0)), P.fmin(x, x.flip(0))", SPECIAL),
     both("P.atan2(x, y)", X, X),

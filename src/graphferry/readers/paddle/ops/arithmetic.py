@@ -136,6 +136,7 @@ def floor_divide(g: Context, x: Value, y: Value) -> Value:
     return g.Where(g.Equal(y, g.like(y, 0)), g.Div(x, y), g.Round(whole)) if is_float(x) else whole
 
 
+binary("trunc_divide")(lambda g, x, y: truncate(g, g.Div(x, y)))
 binary("copysign")(lambda g, x, y: g.Where(g.sign_bit(y), g.Neg(g.Abs(x)), g.Abs(x)))
 
 

@@ -1,5 +1,6 @@
 """Pooling."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,33 @@ def pool(
     return g.channels_back(y, data_format)
 
 
+@op("lp_pool2d")
+def lp_pool(
+    g: Context,
+    x: Value,
+    *,
+    kernel_size: Sequence[int],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    norm_type: float,
+    ceil_mode: bool = False,
+    padding_algorithm: str = "EXPLICIT",
+    data_format: str = "NCHW",
+) -> Value:
+    if not 0 < norm_type < math.inf:
+        raise Decline("its power is not a positive number")
+    x = g.Pow(g.channels_first(x, data_format), g.like(x, norm_type))
+    pads = padding(g, x, kernel_size, strides, paddings, padding_algorithm)
+    ends = _reaching(g, pads[2:], strides, ceil_mode)
+    means = g.AveragePool(pad_spatial(g, x, pads[:2] + ends), kernel_shape=kernel_size, strides=strides)
+    return g.channels_back(g.Pow(g.mul(means, math.prod(kernel_size)), g.like(x, 1 / norm_type)), data_format)
+
+
+def _reaching(g: Context, ends: Sequence[Size], strides: Sequence[int], ceil_mode: bool) -> list[Size]:
+    """The padding at the ends, with room for the window that rounding up adds."""
+    return [g.compute("Add", end, (step - 1) * ceil_mode) for end, step in zip(ends, strides, strict=True)]
+
+
 def _adaptive(g: Context, x: Value, kind: str, sizes: Sizes) -> Value:
     if (fixed := known(sizes)) is None:
         return g.composite(f"Adaptive{kind}Pool", x, g.vector(sizes))
@@ -79,10 +107,7 @@ def _padded_pool(
     ceil_mode: bool,
     exclusive: bool,
 ) -> Value:
-    starts = pads[: len(kernel)]
-    ends = [
-        g.compute("Add", end, (step - 1) * ceil_mode) for end, step in zip(pads[len(kernel) :], strides, strict=True)
-    ]
+    starts, ends = pads[: len(kernel)], _reaching(g, pads[len(kernel) :], strides, ceil_mode)
     options = {"kernel_shape": kernel, "strides": strides}
     if kind == "Max":
         return g.MaxPool(pad_spatial(g, x, starts + ends, _EMPTY_MAX), **options)

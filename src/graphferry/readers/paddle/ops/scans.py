@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from onnx_ir import Value
 
-from graphferry.readers.paddle.context import END, Context, Scalar, is_float, rank
+from graphferry.readers.paddle.context import END, Context, Scalar, dtype_of, is_float, rank
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.ops.layout import flip
 from graphferry.readers.paddle.program import T
@@ -64,3 +64,31 @@ def gather_tree(g: Context, ids: Value, parents: Value) -> Value:
     hops = g.Concat(last, flip(g, g.slice(g.cast(parents, T.INT64), 0, 1), [0]), axis=0)
     [beams] = _scan(g, [hops], 0, lambda h, a, b: [h.GatherElements(b[0], a[0], axis=2)])
     return g.GatherElements(ids, flip(g, beams, [0]), axis=2)
+
+
+@op("viterbi_decode", "Input Transition Length", "Scores Path")
+def viterbi_decode(
+    g: Context, x: Value, transitions: Value, lengths: Value, *, include_bos_eos_tag: bool = True
+) -> tuple[Value, Value]:
+    """Each row's best path is followed by zeros, up to the longest length."""
+    left = g.unsqueeze(g.cast(lengths, T.INT64), 1)
+    longest, tags = g.reduce("Max", left, []), g.arange(g.size(x, 2))
+    start, stop = (g.Gather(transitions, row) if include_bos_eos_tag else g.like(x, 0) for row in (-1, -2))
+
+    def forward(h: Context, step: Value, state: list[Value]) -> tuple[None, list[Value]]:
+        """Past its length, a row keeps its totals, and each tag leads back to itself."""
+        sums = h.Add(h.unsqueeze(state[0], 2), transitions)
+        sums = h.Where(h.Equal(step, 0), start, sums)
+        totals, going = h.Add(h.reduce("Max", sums, [1]), h.Gather(x, step, axis=1)), h.Less(step, left)
+        return None, [h.Where(going, totals, state[0]), h.Where(going, h.ArgMax(sums, axis=1, keepdims=0), tags)]
+
+    blank = g.full([g.size(x, 0), g.size(x, 2)], 0, dtype_of(x))
+    totals, sources = g.loop([blank], forward, count=longest)
+    totals = g.Add(totals, stop)
+
+    def backward(h: Context, step: Value, state: list[Value]) -> tuple[None, list[Value]]:
+        earlier = h.GatherElements(h.Gather(sources, h.Sub(-1, step)), state[0], axis=1)
+        return None, [earlier, h.squeeze(state[0], 1)]
+
+    path = flip(g, g.transpose(g.loop([g.ArgMax(totals, axis=1)], backward, count=longest)[1], [1, 0]), [1])
+    return g.reduce("Max", totals, [1]), g.Where(g.Less(g.arange(longest), left), path, 0)

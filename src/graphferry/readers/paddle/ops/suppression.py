@@ -16,6 +16,8 @@ from graphferry.readers.paddle.ops.sampling import image_of_each
 from graphferry.readers.paddle.program import T
 from graphferry.registry import Decline
 
+Detect = Callable[[Context, Value, Value], list[Value]]
+
 
 def _overlap(g: Context, a: Value, b: Value, normalized: bool) -> Value:
     """Paddle's intersection over union. Boxes in pixels include their last row and column."""
@@ -39,17 +41,6 @@ def _require_rectangles(g: Context, boxes: Value) -> Value:
     if static_size(boxes, -1) not in (4, None):
         raise Decline("its boxes are polygons; export the model without its NMS")
     return g.reshape(boxes, [*g.sizes(boxes, 0, -1), 4])
-
-
-def _candidates(g: Context, scores: Value, threshold: float, top: int, background: int) -> tuple[Value, Value]:
-    """The best scores of each class, in order, and their boxes' numbers. Those that don't count are -inf."""
-    passing = g.Greater(scores, g.like(scores, threshold))
-    if background >= 0:
-        passing = g.And(passing, g.unsqueeze(g.Not(g.Equal(g.arange(g.size(scores, 1)), background)), 1))
-    count: Size = g.Max(g.reduce("Max", g.reduce("Sum", g.cast(passing, T.INT64), [2]), []), [1])
-    count = g.compute("Min", count, top) if top > -1 else count
-    count = g.compute("Min", count, g.size(scores, 2))
-    return g.TopK(g.Where(passing, scores, g.like(scores, -math.inf)), g.vector(count), outputs=2)
 
 
 def _counts(g: Context, scores: Value) -> Value:
@@ -124,15 +115,36 @@ def _written(g: Context, found: Value, scores: Value, boxes: Value, index: Value
     return [rows, g.cast(g.unsqueeze(index, 1), T.INT32), tally(g, g.Gather(found, 0, axis=1), count)]
 
 
-def _if_any(g: Context, best: Value, detect: Callable[[Context], list[Value]]) -> tuple[Value, ...]:
-    """One branch holds all the work on candidates, so a GPU backend hands it to the CPU once, not step by step."""
+def _with_candidates(
+    g: Context, scores: Value, threshold: float, top: int, background: int, detect: Detect
+) -> tuple[Value, ...]:
+    """`detect` gets each class's best scores, in order, and their boxes' numbers. Those that don't count are -inf.
+
+    One branch holds all the work whose size depends on the scores, so a GPU backend hands over to the CPU only once.
+    """
+
+    def passing(h: Context, x: Value) -> Value:
+        above = h.Greater(x, h.like(x, threshold))
+        if background < 0:
+            return above
+        return h.And(above, h.unsqueeze(h.Not(h.Equal(h.arange(h.size(x, 1)), background)), 1))
+
+    def something(h: Context) -> list[Value]:
+        columns = h.squeeze(nonzero(h, live), 1)
+        few = h.Gather(scores, columns, axis=2)
+        counted = passing(h, few)
+        count = h.reduce("Max", h.reduce("Sum", h.cast(counted, T.INT64), [2]), [])
+        count = h.vector(h.compute("Min", count, top) if top > -1 else count)
+        best, places = h.TopK(h.Where(counted, few, h.like(few, -math.inf)), count, outputs=2)
+        return detect(h, best, h.Gather(columns, places))
 
     def nothing(h: Context) -> list[Value]:
         first = g.op.type == "multiclass_nms"  # The first version says "nothing found" with [[-1]].
-        rows = h.full([1, 1] if first else [0, 6], -1, dtype_of(best))
-        return [rows, h.full([0, 1], 0, T.INT32), h.full([h.size(best, 0)], 0, T.INT32)]
+        rows = h.full([1, 1] if first else [0, 6], -1, dtype_of(scores))
+        return [rows, h.full([0, 1], 0, T.INT32), h.full([h.size(scores, 0)], 0, T.INT32)]
 
-    return tuple(g.branch(any_(g, _counts(g, best), [], False), detect, nothing))
+    live = any_(g, passing(g, scores), [0, 1], False)
+    return tuple(g.branch(any_(g, live, [], False), something, nothing))
 
 
 @op("multiclass_nms3 multiclass_nms2 multiclass_nms", "BBoxes Scores RoisNum", "Out Index NmsRoisNum")
@@ -158,9 +170,8 @@ def multiclass_nms(
             own = g.Equal(image_of_each(g, rois_num), g.unsqueeze(g.arange(g.size(rois_num, 0)), 1, 2))
             scores = g.Where(own, scores, g.like(scores, -math.inf))
     n, c, m = g.sizes(scores)
-    best, numbers = _candidates(g, scores, score_threshold, nms_top_k, background_label)
 
-    def detect(g: Context) -> list[Value]:
+    def detect(g: Context, best: Value, numbers: Value) -> list[Value]:
         if per_class:
             index = g.Add(g.Mul(numbers, g.vector(c)), g.unsqueeze(g.arange(c), 1))
         else:
@@ -176,7 +187,7 @@ def multiclass_nms(
             found = g.Gather(found, argsort(g, g.Add(g.Mul(group, g.vector(m)), g.GatherND(numbers, found)))[1])
         return _written(g, found, *(g.GatherND(x, found) for x in (best, ordered, index)), n)
 
-    return _if_any(g, best, detect)
+    return _with_candidates(g, scores, score_threshold, nms_top_k, background_label, detect)
 
 
 def _decayed(g: Context, table: Value, index: Value, best: Value, normalized: bool, sigma: float | None) -> Value:
@@ -218,9 +229,8 @@ def matrix_nms(
     normalized: bool = True,
 ) -> tuple[Value, ...]:
     boxes, (n, c, m) = _require_rectangles(g, boxes), g.sizes(scores)
-    best, numbers = _candidates(g, scores, score_threshold, nms_top_k, background_label)
 
-    def detect(g: Context) -> list[Value]:
+    def detect(g: Context, best: Value, numbers: Value) -> list[Value]:
         k = g.size(best, 2)
         index = g.Add(numbers, g.unsqueeze(g.Mul(g.arange(n), g.vector(m)), 1, 2))
         table = g.reshape(boxes, [g.compute("Mul", n, m), 4])
@@ -234,7 +244,7 @@ def matrix_nms(
         index = g.GatherND(index, found)
         return _written(g, found, g.GatherND(top, chosen), g.Gather(table, index), index, n)
 
-    return _if_any(g, best, detect)
+    return _with_candidates(g, scores, score_threshold, nms_top_k, background_label, detect)
 
 
 @op("nms", "Boxes", "KeepBoxesIdxs", iou_threshold="threshold")
