@@ -15,8 +15,8 @@ def rows(cases, *marks):
     return [pytest.param(case, kind, id=f"{kind} {case}", marks=marks) for case in cases for kind in case.formats]
 
 
-def runner(source):
-    engine = gf.compile(source, backend="onnxruntime", threads=1)
+def runner(source, backend="onnxruntime"):
+    engine = gf.compile(source, backend=backend, threads=1)
     return lambda inputs: list(engine.run({spec.name: inputs[spec.name] for spec in engine.inputs}).values())
 
 
@@ -30,14 +30,24 @@ def test_op_matches_paddle(case, kind, recorded, tmp_path):
     assert differences(folder, runner(tmp_path / "model.onnx"), case.tolerance) == []
 
 
+@pytest.mark.parametrize(("case", "kind"), rows(OPS, pytest.mark.slow))
+def test_op_matches_paddle_on_cuda(case, kind, recorded, interpreter):
+    folder = recorded(case, kind)
+    assert differences(folder, runner(folder / "model", "cuda"), case.tolerance) == []
+
+
 @pytest.mark.parametrize(("case", "kind"), rows(table_networks.QUICK) + rows(table_networks.SLOW, pytest.mark.slow))
-def test_architecture_matches_paddle(case, kind, recorded):
+def test_architecture_matches_paddle(case, kind, recorded, interpreter):
     folder = recorded(case, kind)
     if "No module named 'p" in failure(folder):
         pytest.skip("needs paddleseg and paddledet: run tests/paddle/setup_oracles.sh --zoo")
     assert failure(folder) == ""
     assert all(expected[0].std(axis=0).mean() > 1e-3 for _, expected in runs(folder)), "the outputs say nothing"
-    assert differences(folder, runner(folder / "model"), case.tolerance) == []
+    model = gf.load(folder / "model")
+    assert differences(folder, runner(model), case.tolerance) == []
+    on_gpu, *rest = gf.compile(model, backend="cuda").placement
+    assert on_gpu.backend == "cuda" and len(rest) == ("detector" in case.code)
+    assert all("nms" in name for segment in rest for name in segment.reasons)
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -185,7 +185,7 @@ def multiclass_nms(
         if per_class:  # These come in the order of their boxes, not of their scores.
             group = g.Add(g.Mul(g.Gather(found, 0, axis=1), g.vector(c)), g.Gather(found, 1, axis=1))
             found = g.Gather(found, argsort(g, g.Add(g.Mul(group, g.vector(m)), g.GatherND(numbers, found)))[1])
-        return _written(g, found, *(g.GatherND(x, found) for x in (best, ordered, index)), n)
+        return _written(g, found, g.GatherND(best, found), g.GatherND(ordered, found), g.GatherND(index, found), n)
 
     return _with_candidates(g, scores, score_threshold, nms_top_k, background_label, detect)
 
