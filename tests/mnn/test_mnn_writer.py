@@ -117,6 +117,11 @@ def gated(g, x):
     return g.Add(y, g.Mul(y, g.HardSigmoid(layer(g, g.GlobalAveragePool(y), 5, 5))))
 
 
+def head(g, x):
+    y = g.Relu(g.ConvTranspose(x, g.w(3, 5, 2, 2), g.w(5), strides=[2, 2]))
+    return g.Sigmoid(g.ConvTranspose(y, g.w(5, 2, 2, 2), g.w(2), strides=[2, 2]))
+
+
 def between_convs(g, x):
     """Three channels leave unused lanes in a packed tensor, which must not leak."""
     y, one = layer(g, x, 3, 3), layer(g, x, 3, 1)
@@ -127,7 +132,13 @@ def between_convs(g, x):
 MORE = [
     Case("gated", gated, f(N, 3, H, W)),
     Case("between convs", between_convs, f(N, 3, H, W)),
-    Case("gelu everywhere", lambda g, x: g.Gelu(x), given(np.linspace(-9, 9, 999, dtype=np.float32))),
+    Case(
+        "gelu everywhere",
+        lambda g, x: [g.Gelu(x), g.Gelu(g.MatMul(x, [[1.0]]))],
+        given(np.linspace([-9], [9], 999), "f"),
+    ),
+    Case("two convs in one", lambda g, x: layer(g, layer(g, x, 3, 8, 3, strides=[2, 1]), 8, 2), f(N, 3, H, W)),
+    Case("segmentation head", head, f(N, 3, H, W)),
     Case("less of negatives", lambda g, x, y: g.each("Less Equal", x, y), f(4, 9, mean=-5), f(4, 9, mean=-5)),
     Case("pad every axis", lambda g, x: g.Pad(x, [1, 1, 0, 2, 0, 1, 2, 1], 3.0), f(N, 2, 1, W)),
     Case(

@@ -54,7 +54,7 @@ class Context(Folding):
         made = self.node(op, *inputs, outputs=len(models), domain=NATIVE)
         for y, model in zip([made] if len(models) == 1 else made, models, strict=True):
             y.type, y.shape = model.type, model.shape
-            y.meta.update(model.meta if like is None else {})
+            y.meta.update(model.meta if like is None else {IMAGE: True} if IMAGE in model.meta else {})
         y.producer().meta[NATIVE] = Native(main, layout, data)
         return made
 

@@ -133,7 +133,9 @@ class _Body:
         body = _Body(self.fresh("graph"), self.subgraphs, self.taken)
         sources = [body.input(x) for x in inputs]
         body.run(graph)
-        parts = {"outputs": [body.output(y) for y in outputs], "tensors": body.tensors, "ops": body.ops}
+        unchanged = {x: index for x, index in zip(inputs, sources, strict=True) if x.graph is not graph}  # No copies.
+        results = [unchanged.pop(y) if y in unchanged else body.output(y) for y in outputs]
+        parts = {"outputs": results, "tensors": body.tensors, "ops": body.ops}
         self.subgraphs.append(Table("Subgraph", name=body.name, inputs=sources, **parts))
         return self.subgraphs[-1]
 

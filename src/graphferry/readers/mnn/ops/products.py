@@ -78,6 +78,8 @@ def _halves(g: Context, totals: Sequence[Size]) -> list[Size]:
 def _convolve(g: Context, w: Table, x: Value, weights: Value, bias: Any) -> Value:
     channels, each = static_size(x, 1), static_size(weights, 1)
     group = w.outputs if "Depthwise" in g.op.type and w.outputs else channels // each if channels and each else w.group
+    if group < 1 or (channels and each and channels != group * each):
+        raise Decline(f"its weights don't fit its input's {channels} channels")
     options = {"group": group, "strides": w.strides, "dilations": w.dilations}
     pads = w.pads if w.padding != "VALID" else [0] * len(w.pads)
     if w.padding == "SAME":

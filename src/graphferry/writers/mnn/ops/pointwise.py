@@ -18,8 +18,8 @@ _BINARY = {
     "And": "MUL", "Or": "LOGICALOR", "Xor": "NOTEQUAL", "BitwiseAnd": "BITWISE_AND",
     "BitwiseOr": "BITWISE_OR", "BitwiseXor": "BITWISE_XOR",
 }  # fmt: skip
-# The exact Gelu is x * sigmoid(x * p(x * x)). This is p, highest power first, fitted for |x| up to 6.
-_GELU = (1.0, 1.0)
+# To within 4e-6, the exact Gelu is x * sigmoid(x * p), where p is this scale times (x * x - a) ** 2 + b for each pair.
+_GELU_SCALE, _GELU_FACTORS = 2.2252642e-06, ((31.385409, 697.26712), (-17.693908, 113.16262))
 
 
 def binary(g: Context, kind: str, *operands: Value, like: Value | None = None) -> Value:
@@ -37,7 +37,7 @@ def binary(g: Context, kind: str, *operands: Value, like: Value | None = None) -
     return g.binary(kind, *map(fitted, operands), layout="either", like=like)
 
 
-op(*_UNARY.split(), "HardSwish")(lambda g, x: g.unary(g.source.op_type.upper(), x))
+op(*_UNARY.split())(lambda g, x: g.unary(g.source.op_type.upper(), x))
 op(*_BINARY)(lambda g, x, y: binary(g, _BINARY[g.source.op_type], x, y))
 # MNN's x86 build takes floats for integers in LESS and EQUAL, which is wrong for two negatives, -0 and NaN.
 op("Less")(lambda g, x, y: binary(g, "GREATER", y, x))
@@ -162,10 +162,26 @@ def sigmoid(g: Context, x: Value) -> Value:
 
 @op("Gelu")
 def gelu(g: Context, x: Value, approximate: str = "none") -> Value:
-    """MNN's exact Gelu calls erf for each element, and is several times slower than these passes together."""
+    """MNN's exact Gelu calls erf for each element, which after a layer costs more than these passes together."""
     if approximate == "tanh":
         return g.unary("GELU", x)
-    return g.unary("GELU_STANDARD", x)
+    if IMAGE not in x.meta:
+        return g.unary("GELU_STANDARD", x)
+    squares = g.unary("SQUARE", x)
+    factors = [g.add(binary(g, "SQUARED_DIFFERENCE", squares, g.like(x, a), like=x), b) for a, b in _GELU_FACTORS]
+    return g.Mul(g.unary("SIGMOID", g.mul(g.Mul(g.Mul(*factors), x), _GELU_SCALE)), x)
+
+
+@op("HardSwish")
+def hard_swish(g: Context, x: Value) -> Value:
+    """On x86, MNN's kernel is SSE code, which runs 7 times slower straight after a 1x1 convolution's AVX code.
+
+    A clamp that changes no result clears that state. It is paid for where a scale and a shift become one pass.
+    """
+    source = x.producer()
+    if source is not None and source.op_type == "Convolution" and g.next_constant("Mul"):
+        x = g.emit("ReLU6", Table("Relu6", low=-3, high=np.inf), x, like=x, layout="either")
+    return g.unary("HARDSWISH", x)
 
 
 @op("HardSigmoid")

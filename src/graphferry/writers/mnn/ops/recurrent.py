@@ -31,7 +31,8 @@ def recurrent(g: Context, x: Value, w: Value, r: Value, *rest: Any, direction: s
     state = [each or g.full([ways, g.size(x, 1), units], 0, dtype_of(x)) for each in state]
     bias = bias or g.full([ways, g.compute("Mul", g.size(w, 1), 2)], 0, dtype_of(x))
     biases = g.slice(bias, 1, 0, g.size(w, 1)), g.slice(bias, 1, g.size(w, 1))
-    if lengths is None and peepholes is None and functions == usual and "clip" not in options and name == "LSTM":
+    # MNN's GRU is slower than the loop, and loses the last state of the backward direction.
+    if lengths is None and peepholes is None and functions == usual and "clip" not in options and name != "GRU":
         like = [g.result, *state]
         x = g.slice(x, 0, -1, -END, -1) if direction == "reverse" else x
         steps, *last = g.emit(name, Table("LSTM", units=units), x, w, r, g.Add(*biases), *state, like=like)
@@ -86,12 +87,12 @@ class _Cell:
         if self.op == "RNN":
             return [apply(0, g.Add(driven, fed_back(hidden, 0, 1)))]
         if self.op == "GRU":
-            gates = apply(0, g.Add(part(driven, 0, 2), fed_back(hidden, 0, 2)))
+            late = self.options.get("linear_before_reset")
+            own = fed_back(hidden, 0, 3 if late else 2)
+            gates = apply(0, g.Add(part(driven, 0, 2), part(own, 0, 2)))
             update, reset = part(gates, 0), part(gates, 1)
-            if self.options.get("linear_before_reset"):
-                candidate = apply(1, g.Add(part(driven, 2), g.Mul(reset, fed_back(hidden, 2, 1))))
-            else:
-                candidate = apply(1, g.Add(part(driven, 2), fed_back(g.Mul(reset, hidden), 2, 1)))
+            kept = g.Mul(reset, part(own, 2)) if late else fed_back(g.Mul(reset, hidden), 2, 1)
+            candidate = apply(1, g.Add(part(driven, 2), kept))
             return [g.Add(candidate, g.Mul(update, g.Sub(hidden, candidate)))]
         gates = g.Add(driven, fed_back(hidden, 0, 4))
 

@@ -47,7 +47,7 @@ def log_sum_exp(g: Context, x: Value, axes: Any = None, keepdims: int = 1, noop_
 
 @op("Softmax")
 def softmax(g: Context, x: Value, axis: int = -1) -> Value:
-    y = g.emit("Softmax", Table("Axis", axis=axis % rank(x)), x)
+    y = g.emit("Softmax", Table("Axis", axis=axis), x)
     if any(node.op_type == "IsNaN" for node in g.result.consumers()):  # MNN gives numbers for a row that is all masked.
         return g.Add(y, g.mul(g.reduce("Max", x, [axis], keep=True), 0))
     return y
