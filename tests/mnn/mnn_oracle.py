@@ -6,6 +6,7 @@ Only `MNN` and the bare converter, `_tools`, are imported. MNN.tools would insta
 import functools
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -82,6 +83,7 @@ if __name__ == "__main__":
             with open(f"{result}.log", "w") as log:
                 os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
             signal.alarm(300)
+            resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))  # From a bad graph, MNN may ask for any amount.
             globals()[job](result, *arguments)
             sys.exit(0)
         print(os.waitpid(child, 0)[1], flush=True)

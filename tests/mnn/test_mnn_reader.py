@@ -14,6 +14,7 @@ from test_ops import expected
 import graphferry as gf
 from graphferry.accuracy import compare
 from graphferry.assembling import gpu_parts
+from graphferry.readers.mnn import CONVERTERS
 
 FLOAT_MODELS = ["hyperlpr_cls", "hyperlpr_head", "mobilefacenet", "ultraface_rfb320"]
 TOLERANCES = dict.fromkeys(FLOAT_MODELS, 1e-4) | {"ultraface_slim320_int8": 5e-2}
@@ -50,6 +51,10 @@ def test_real_model_matches_on_the_gpu(test_data, name, precision):
     with gf.compile(folder, backend="cuda", precision=precision) as engine:
         print(report := gf.verify(engine, example=inputs, expected=want))
         assert report and {segment.backend for segment in engine.placement} == {"cuda"}
+
+
+def test_every_op_of_mnns_tensorrt_backend_is_read(test_data):
+    assert set((test_data / "ops/mnn_tensorrt.txt").read_text().split()) <= set(CONVERTERS)
 
 
 def test_a_file_without_weights_is_refused(test_data):
