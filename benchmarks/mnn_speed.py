@@ -98,10 +98,8 @@ def files(scratch):
         model, path = prepare(scratch)[0], scratch / "timed.mnn"
         for precision in ("fp32", "int8"):
             writing = seconds(lambda: model.save(path, precision=precision))  # noqa: B023
-            size = path.stat().st_size / 1e6
-            print(
-                f"{name} in {precision}, {size:.0f} MB: written in {writing:.2f} s, read in {seconds(gf.load, path):.2f} s"
-            )
+            size, reading = path.stat().st_size / 1e6, seconds(gf.load, path)
+            print(f"{name} in {precision}, {size:.0f} MB: written in {writing:.2f} s, read in {reading:.2f} s")
 
 
 if __name__ == "__main__":

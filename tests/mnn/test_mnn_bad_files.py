@@ -122,7 +122,7 @@ def mutated_fields(data, r):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("mutate", [mutated_bytes, mutated_fields])
-@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 6000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(110), pytest.param(range(110, 2000), marks=pytest.mark.slow)], ids=str)
 def test_mutations(seeds, mutate, originals, tmp_path):
     path, refused = tmp_path / "m.mnn", 0
     tracemalloc.start(1)

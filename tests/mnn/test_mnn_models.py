@@ -9,17 +9,21 @@ from onnx_graphs import assert_same, f32, stock
 from test_onnx_models import minilm, sentences  # noqa: F401
 
 import graphferry as gf
-from graphferry.accuracy import compare
+from graphferry.accuracy import MNN_TOLERANCE, compare
+from graphferry.backends.mnn import narrowed
 
 
-def assert_written(model, folder, runs, tolerance=1e-4):
+def assert_written(model, folder, runs):
+    """Read back, the file shows its own error. MNN's kernels add theirs."""
     model.save(path := folder / "m.mnn")
     engine = gf.compile(model, backend="mnn")  # This one is resized from run to run.
     assert [segment.backend for segment in engine.placement] == ["mnn"]
+    read_back, tolerance = gf.compile(path, backend="onnxruntime"), MNN_TOLERANCE
     for inputs, want in runs:
         feed = {spec.name: x for spec, x in zip(model.inputs, inputs, strict=True)}
         assert_same(got := mnn_oracle.run(path, feed, [spec.name for spec in model.outputs]), want, tolerance)
         assert_same(engine.run(feed).values(), want, tolerance)
+        assert_same(read_back.run({name: narrowed(name, x) for name, x in feed.items()}).values(), want, 1e-4)
         print(f"{inputs[0].shape}: {compare(got[0], want[0], tolerance).error:.1e}")
 
 
@@ -46,7 +50,7 @@ def test_paddle(name, test_data, tmp_path):
     folder = test_data / "models/paddle" / name
     runs = [[list(np.load(folder / f"{side}{i}.npz").values()) for side in ("inputs", "expected")] for i in (0, 1)]
     assert runs[0][0][0].shape != runs[1][0][0].shape
-    assert_written(gf.load(folder), tmp_path, runs, 2e-3)
+    assert_written(gf.load(folder), tmp_path, runs)
 
 
 def test_minilm_with_a_mask(minilm, tmp_path):  # noqa: F811

@@ -1,11 +1,15 @@
 """Reads .mnn files, and compares with what MNN computes from them."""
 
+import contextlib
+from collections import Counter
+
 import mnn_expressions
 import mnn_nets
 import mnn_oracle
 import numpy as np
 import onnx
 import pytest
+from onnx.backend.test.case.node import collect_testcases
 from onnx_graphs import f32, stock
 from op_cases import CASES
 from op_cases_base import Case, f, given
@@ -129,6 +133,38 @@ def sampled(cases, every):
 def test_op_table_through_mnns_converter(case, tmp_path):
     right = lambda feed: expected(case, case.model(), feed)  # noqa: E731
     assert_reads_as_mnn_runs(converted(case, tmp_path), case.feeds(), otherwise=right)
+
+
+def conformance_cases(ops):
+    """ONNX's first five cases of each op. Integer vectors, such as axes, become constants, as in real models."""
+    seen = Counter()
+    for case in collect_testcases():
+        graph, types = case.model.graph, ("float32", "int64", "int32", "bool", "uint8")
+        inputs, wants = ([np.asarray(x) if isinstance(x, np.generic) else x for x in xs] for xs in case.data_sets[0])
+        op, plain = graph.node[0].op_type, all(isinstance(x, np.ndarray) and x.dtype in types for x in inputs + wants)
+        if plain and op in ops and "_expanded" not in case.name and seen[op] < 5:
+            seen[op] += 1
+            feed = dict(zip([x.name for x in graph.input], inputs, strict=True))
+            for x in [x for x in graph.input[1:] if feed[x.name].dtype.kind == "i" and feed[x.name].ndim < 2]:
+                graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(x.name), x.name))
+                graph.input.remove(x)
+            yield case.model, feed, wants
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_conformance_cases_through_mnns_converter(test_data, tmp_path):
+    """Wherever MNN itself is right."""
+    count = 0
+    for model, feed, wants in conformance_cases((test_data / "ops/mnn_onnx.txt").read_text().split()):
+        onnx.save(model, tmp_path / "m.onnx")
+        with contextlib.suppress(mnn_oracle.Failed):
+            path = mnn_oracle.convert(tmp_path / "m.onnx", tmp_path / "m.mnn")
+            results = mnn_oracle.run(path, feed, [y.name for y in model.graph.output])
+            if all(compare(a, b.astype(a.dtype), 2e-3).status != "failed" for a, b in zip(results, wants, strict=True)):
+                assert_reads_as_mnn_runs(path, [feed], 2e-3)
+                count += 1
+    assert count > 350
 
 
 STATIC = ("binary broadcasts both", "reduce split axes", "gather", "scatter nd", "attention plain", "resize linear")
