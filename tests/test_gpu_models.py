@@ -10,9 +10,9 @@ from graphferry.accuracy import TOLERANCES, compare
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("precision", ["fp32", "fp16"])]
 
-# Batch, height and width: square, wide, tall, the smallest, and larger than the first.
+# Batch, height and width: square, wide, tall, the smallest that holds text, and larger than the first.
 IMAGE_SIZES = [
-    *((1, 96, 320), (1, 32, 32), (1, 640, 640), (2, 64, 160), (1, 320, 96)),
+    *((1, 96, 320), (1, 64, 64), (1, 640, 640), (2, 64, 160), (1, 320, 96)),
     *((1, 736, 1280), (3, 160, 224), (1, 32, 960), (1, 480, 352), (8, 128, 128)),
 ]
 

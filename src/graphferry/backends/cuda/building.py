@@ -1,5 +1,6 @@
 """From a trace to a plan: generates each kernel's candidates, compiles them, and has the tuner choose."""
 
+import itertools
 import json
 import math
 import os
@@ -61,16 +62,20 @@ class Generator:
         )
 
     def plan(self, launches: list[Launch], binaries: dict[str, Binary]) -> Plan:
-        memory, parts, end = [], [], 0
+        memory, end = [], 0
+        parts: dict[tuple[int, bytes], list[tuple[int, np.ndarray]]] = {}
         for buffer in self.slots:
+            where = buffer.position
+            if buffer.data is not None:  # Tied weights, such as an embedding and its head, are held once.
+                data = buffer.flat().view(np.uint8)
+                alike = parts.setdefault((data.size, data[:: data.size // 64 | 1].tobytes()), [])
+                if (where := next((start for start, other in alike if np.array_equal(data, other)), end)) == end:
+                    alike.append((end, data))
+                    end += aligned(data.size)
             size = self.sizes.step(buffer.size * buffer.dtype.itemsize)
-            memory.append(Memory(buffer.kind, buffer.dtype.name, buffer.position if buffer.data is None else end, size))
-            if buffer.data is not None:
-                parts.append((end, buffer))
-                end += aligned(buffer.data.nbytes)
+            memory.append(Memory(buffer.kind, buffer.dtype.name, where, size))
         constants = np.zeros(end, np.uint8)
-        for start, buffer in parts:
-            data = buffer.flat().view(np.uint8)
+        for start, data in itertools.chain(*parts.values()):
             constants[start : start + data.size] = data
         outputs = [(b.dtype.name, [self.sizes.step(size) for size in b.shape]) for b in self.trace.outputs]
         steps, guards = self.sizes.steps, list(self.sizes.guards)
