@@ -1,4 +1,5 @@
 import pytest
+from filelock import FileLock
 from oracle import recording
 
 
@@ -19,7 +20,8 @@ def recorded(request):
             for parameters in (item.callspec.params for item in request.session.items if hasattr(item, "callspec")):
                 if parameters.get("kind") == kind:
                     wanted += parameters.get("cases") or [parameters.get("case", case)]
-        recording.record(wanted, kind, cache)
+        with FileLock(cache / "lock"):  # Another pytest worker may want the same cases.
+            recording.record(wanted, kind, cache)
         return recording.folder_of(case, kind, cache)
 
     return folder
