@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch_checks import assert_matches, exported_file
+from torch_checks import assert_matches, exported_file, traced_file
 
 from graphferry.accuracy import TOLERANCES
 
@@ -49,11 +49,13 @@ def published(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["module", "pt2"])
+@pytest.mark.parametrize("route", ["module", "pt2", "traced"])
 @pytest.mark.parametrize("name", MODELS)
 def test_published_model(name, route, tmp_path):
     torch.manual_seed(0)
     module, draw = published(name), MODELS[name][1]
     samples = [draw(1, 12), draw(3, 12), draw(2, 31)][: 3 if draw is sentences else 2]
-    source = module if route == "module" else exported_file(module, draw(2, 9), tmp_path)
+    with torch.no_grad():
+        save = {"pt2": exported_file, "traced": traced_file}.get(route)
+        source = save(module, draw(2, 9), tmp_path) if save else module
     assert_matches(source, module, *samples, tolerance=TOLERANCES["fp32"])

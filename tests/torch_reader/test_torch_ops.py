@@ -11,7 +11,7 @@ import graphferry as gf
 ROUTES = pytest.mark.parametrize("save", [traced_file, exported_file])
 # torch.export itself fixes some sizes, or limits them to one side of a bound. These are second sizes that it allows.
 EXPORTED_SIZES = {name: {"h": 7} for name in ("gru", "lstm", "rnn")}
-EXPORTED_SIZES |= {"max_pool2d": {"h": 11}, "slice": {"n": 2, "w": 7}}
+EXPORTED_SIZES |= {"affine_grid": {"h": 7, "w": 8}, "max_pool2d": {"h": 11}, "slice": {"n": 2, "w": 7}}
 
 
 def prepared(name, second):

@@ -179,5 +179,23 @@ CASES = {
     "scatter": (lambda x, y: (x.scatter(1, y.argsort(1)[:, :3], y), x.scatter(1, y.argmax(1, True), 2.0)), X, X),
     "scatter_add": (lambda x, i, y: x.scatter_add(1, i, y), X, places("n w"), floats("n w")),
     "one_hot": (lambda i: F.one_hot(i, 60), counts("n h")),
+    "eye": (lambda x: (torch.eye(x.size(1), 3), torch.linspace(-1, 2, 7)), X),
+    "affine_grid": (
+        lambda x: tuple(F.affine_grid(x[:, 0, :2, :3], x.shape, corners) for corners in (False, True)),
+        IMAGE,
+    ),
+    "median": (lambda x: (x.median(1), x.median(), x.kthvalue(2, 0, True)), X),
+    "cdist": (lambda a, b: (torch.cdist(a, b), torch.cdist(a, b, 1)), floats("n h 4"), floats("w 4")),
+    "searchsorted": (
+        lambda a, b: (torch.searchsorted(a.sort()[0], b), torch.bucketize(b, a[0].sort()[0], right=True)),
+        counts("n h"),
+        counts("n w"),
+    ),
+    "embedding_bag": (seeded(nn.EmbeddingBag, 60, 3, padding_idx=7), counts("n h")),
+    "embedding_bag max": (
+        lambda w, i: F.embedding_bag(i, w, torch.tensor([0, 2, 2, 5]), mode="max"),
+        floats("60 3"),
+        counts("h"),
+    ),
     "nonzero": (lambda x: x.nonzero(), FLAGS),
 }

@@ -12,6 +12,7 @@ import re
 import sys
 import warnings
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from graphferry.errors import ModelError, printable
 
 SUFFIXES = (".pt", ".pt2", ".pth", ".ts", ".jit", ".torchscript")
 _ARCHIVE = rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/|\.data/|code/|models/|archive_format|extra/)"
+_MOST_UNPACKED = 1 << 30
 _OLD_PROGRAM = "serialized_exported_program.json"
 
 
@@ -84,7 +86,7 @@ def _program(source: Any, example: Any, ranges: Mapping[str, Any]) -> Any:
     from graphferry.readers.torch import exported, modules, pt2
 
     if isinstance(source, Path):
-        _register_vision_ops(source)
+        _look_through(source)
         if _format(source) == "pt2":
             return pt2.read(source, example)
         source = _load_script(source, with_shapes=example is None)
@@ -95,11 +97,24 @@ def _program(source: Any, example: Any, ranges: Mapping[str, Any]) -> Any:
     return modules.from_module(source, example, ranges) if isinstance(source, torch.nn.Module) else source
 
 
-def _register_vision_ops(path: Path) -> None:
-    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:  # Whatever is wrong is reported later.
-        texts = (archive.read(name) for name in archive.namelist() if name.endswith((".py", ".json")))
-        if any(b"ops.torchvision." in text for text in texts):
+def _look_through(path: Path) -> None:
+    """Checks what PyTorch's loader doesn't: a changed weight would go unnoticed. Registers torchvision's ops."""
+    with zipfile.ZipFile(path) as archive:
+        entries = archive.infolist()
+        if sum(entry.file_size for entry in entries) > _MOST_UNPACKED + 100 * path.stat().st_size:
+            raise ModelError(f"{path} would unpack to over 100 times its size, which no PyTorch model does")
+        try:
+            texts = [archive.read(entry) for entry in entries if entry.filename.endswith((".py", ".json"))]
+            damaged = None if _format(path) == "pt2" else archive.testzip()  # Those are checked as they are read.
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError) as error:
+            damaged = str(error)
+    if damaged:
+        raise ModelError(printable(f"{path} is damaged ({damaged}); fetch it again"))
+    if any(b"ops.torchvision." in text for text in texts):
+        try:
             importlib.import_module("torchvision")
+        except (ImportError, RuntimeError) as error:
+            raise ModelError(f"{path} uses torchvision's ops, but torchvision can't be imported: {error}") from error
 
 
 def _load_script(path: Path, with_shapes: bool) -> Any:

@@ -134,6 +134,8 @@ class Context(Builder):
 
     def _spelled(self, term: Any) -> Value:
         kind = type(term).__name__
+        if term in self.recorder.sizes.derived:
+            return self.formula(self.recorder.sizes.derived[term])
         if term.is_Symbol:
             raise Decline("it reads a size that isn't known at this point")
         parts = [self.formula(part) for part in term.args]

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
@@ -55,6 +56,7 @@ def from_module(module: torch.nn.Module, example: Any, ranges: Mapping[str, Any]
             if recorder is not None:  # As under torch.export, which libraries test for.
                 for context in (_compiling_state_context, _NonStrictTorchFunctionHandler, _override_builtin_ops):
                     stack.enter_context(context())
+                stack.enter_context(mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", _as_told))
                 # Dynamo would give up on the code of torch.cond and of compiled parts, for the rest of the process.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             return module(*arguments.args, **arguments.kwargs)
@@ -64,6 +66,11 @@ def from_module(module: torch.nn.Module, example: Any, ranges: Mapping[str, Any]
 
     inputs = {name: Input(x.dtype, tuple(x.shape)) for name, x in tensors.items()}
     return Program(inputs, call, _weights(module), None if example is None else tensors, scripted)
+
+
+def _as_told(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """nn.Transformer looks at a mask's values, only to pick a faster kernel."""
+    return is_causal is True
 
 
 def _distinct(named: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import torch
 from onnx_ir import Value
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -25,13 +25,13 @@ from graphferry.examples import host_array
 from graphferry.graph.builder import fresh_name
 from graphferry.readers.torch import control, ops
 from graphferry.readers.torch.context import Context, Scope, onnx_type
+from graphferry.readers.torch.fakes import CPU, Fakes
 from graphferry.readers.torch.memory import Record, shares_memory
 from graphferry.readers.torch.ops.table import functional_form, name_of, with_defaults
 from graphferry.readers.torch.sizes import SYMBOLIC, Asker, Sizes, expression, plain
 from graphferry.registry import Decline
 
 _MOST_FOLDED = 4096
-_CPU = torch.device("cpu")
 _ON_NUMBERS: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
 _ON_NUMBERS |= {"floor_divide": operator.floordiv, "remainder": operator.mod, "rsub": lambda a, b: b - a}
 _ON_NUMBERS |= dict.fromkeys(("scalar_tensor", "clone", "detach", "_to_copy"), lambda a: a)
@@ -63,7 +63,7 @@ class Recorder(TorchDispatchMode):
         self.graph, self.scope, self.depth = graph, Scope(graph), 0
         self.weights, self.follow_example = weights, follow_example
         self.sizes = Sizes()
-        self.fakes = FakeTensorMode(shape_env=self.sizes, allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        self.fakes = Fakes(self.sizes)
         self.refusals: list[tuple[str, str, str]] = []
         self.records: dict[int, Record] = {}
         self._alive: list[torch.Tensor] = []  # so that no id is used twice
@@ -83,7 +83,7 @@ class Recorder(TorchDispatchMode):
             torch.autocast("cpu", enabled=False),
             torch.fx.experimental._config.patch(backed_size_oblivious=True),
             enable_python_dispatcher(),
-            self.fakes,
+            self.fakes.mode,
             self,
             _Calls(self.sizes),
         ):
@@ -107,11 +107,11 @@ class Recorder(TorchDispatchMode):
             self._passive = before
 
     def blank(self, sizes: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
-        with self.sizes.asked_by(Asker.KERNEL):
-            return self.unrecorded(torch.ops.aten.empty.memory_format, list(sizes), dtype=dtype, device=_CPU)
+        return self.fakes.make(list(sizes), dtype)
 
     def define(self, tensor: torch.Tensor, value: Value, **fields: Any) -> torch.Tensor:
         """Makes the fake tensor stand for the value. From now on, any new size of it can be read from there."""
+        self._shorten(tensor)
         self.records[id(tensor)] = record = Record(tensor, self.depth, **fields)
         self._alive.append(tensor)
         self.scope.values[record] = value, self.scope.stamps.get(record.root)
@@ -120,13 +120,20 @@ class Recorder(TorchDispatchMode):
                 self.scope.numbers.setdefault(expression(size), (value, axis))
         return tensor
 
+    def _shorten(self, tensor: torch.Tensor) -> None:
+        old = list(tensor.shape)
+        new = [self.sizes.shortened(size) for size in old]
+        if any(a is not b for a, b in zip(old, new, strict=True)):
+            with self.sizes.asked_by(Asker.KERNEL):
+                self.unrecorded(tensor.as_strided_, new, self.fakes.packed(tensor, new), 0)
+
     def constant(self, real: torch.Tensor, name: str | None = None) -> Value:
         """A copy, so that the model doesn't change when its source does."""
         dtype = onnx_type(real.dtype)
         if real.layout != torch.strided:
             raise Decline("sparse tensors are not supported")
         with _disable_current_modes():
-            real = real.detach().to(_CPU, copy=True, memory_format=torch.contiguous_format)
+            real = real.detach().to(CPU, copy=True, memory_format=torch.contiguous_format)
             tensor = ir.tensor(host_array(real), dtype)
         tensor.name = fresh_name("constant") if not name or name in self.graph.initializers else name
         value = Value(name=tensor.name, type=ir.TensorType(dtype), shape=ir.Shape(real.shape), const_value=tensor)
@@ -166,7 +173,7 @@ class Recorder(TorchDispatchMode):
             raise Decline(f"it changes {record.weight}, so each call depends on the last. Is it in training mode?")
         else:
             self.scope.stamps[record] = object()
-            self.fakes.epoch += 1  # PyTorch remembers how many elements of a mask are set.
+            self.fakes.mode.epoch += 1  # PyTorch remembers how many elements of a mask are set.
             for other in record.maybe:
                 other.spoiled = True
         self.scope.values[record] = value, self.scope.stamps[record.root]
@@ -217,13 +224,14 @@ class Recorder(TorchDispatchMode):
     def _argument(self, x: Any) -> Any:
         if isinstance(x, torch.Tensor):
             return self.record(x).tensor
-        return _CPU if isinstance(x, torch.device) else plain(x)
+        return CPU if isinstance(x, torch.device) else plain(x)
 
     def _compute(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
-        def describe() -> Any:
+        def run() -> Any:
             with self.sizes.asked_by(Asker.KERNEL, _tensors(args)):
                 return self.unrecorded(op, *args, **kwargs)
 
+        describe = functools.partial(self.fakes.result, op, args, kwargs, run)
         g, translate = Context(self, self._origin or "", describe), ops.translation(op)
         if (folded := self._fold(op, args, kwargs, any_size=translate is None)) is not None:
             if not op.is_view:
@@ -269,12 +277,10 @@ class Recorder(TorchDispatchMode):
         reals = {id(x): self._reals.get(self.value(x)) for x in tensors}
         if any(x is None for x in reals.values()) or any(isinstance(x, SYMBOLIC) for x in leaves):
             return None
-        if (
-            not tensors
-            or op.namespace != "aten"
-            or torch.Tag.nondeterministic_seeded in op.tags
-            or op._opname.startswith(ops.UNFOLDED)
-        ):
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if op.namespace != "aten" or is_random or op._opname.startswith(ops.UNFOLDED):
+            return None
+        if not tensors and op._opname != "scalar_tensor":  # There is no telling how large the result is.
             return None
         if not any_size and sum(x.numel() for x in tensors) > _MOST_FOLDED:
             return None

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from graphferry.readers.torch import control
+from graphferry.readers.torch.fakes import CPU
 from graphferry.readers.torch.merging import UNSET, is_open, read_items
 from graphferry.readers.torch.script_builtins import BUILTINS, ON_NUMBERS
 from graphferry.readers.torch.sizes import SYMBOLIC
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 
 _SEVERAL = ("prim::If", "prim::Loop", "prim::ListUnpack", "prim::TupleUnpack", "prim::ConstantChunk")
 _CHANGES = (
+    "sort",
+    "remove",
+    "popitem",
     "append",
     "extend",
     "insert",
@@ -43,8 +48,9 @@ class Interpreter:
         self._kept: dict[int, str] = {}  # its lists and dicts, by id
 
     def call(self, function: Any, arguments: list[Any]) -> Any:
-        graph = function.graph.copy()
-        torch._C._jit_pass_inline(graph)
+        with _disable_current_modes():  # Inlining compares constants.
+            graph = function.graph.copy()
+            torch._C._jit_pass_inline(graph)
         outer, self.variables = self.variables, {}
         try:
             results = self.block(graph, arguments)
@@ -169,7 +175,7 @@ def _containers(x: Any) -> Iterator[Any]:
 
 def _changes_containers(node: Any) -> bool:
     inner = (each for block in node.blocks() for each in block.nodes())
-    return node.kind().split("::")[-1] in _CHANGES or any(map(_changes_containers, inner))
+    return node.kind().split("::")[-1] in (*_CHANGES, "CallMethod") or any(map(_changes_containers, inner))
 
 
 class _Parts:
@@ -214,7 +220,7 @@ def _operator(node: Any, xs: list[Any]) -> Any:
     if not torch._C._dispatch_has_kernel(op.name()):
         # One of TorchScript's own, which computes at once.
         leaves = tree_leaves(xs)
-        if any(isinstance(x, torch.Tensor) for x in leaves) or node.kind() == "aten::save":
+        if any(isinstance(x, torch.Tensor) for x in leaves) or op._schema.is_mutable or node.kind() == "aten::save":
             raise Decline("this op is not supported")
         xs = [x.node.pytype(x) if isinstance(x, SYMBOLIC) else x for x in xs]
     count = sum(not argument.kwarg_only for argument in op._schema.arguments)
@@ -235,4 +241,4 @@ def _overload(schema: str) -> Any:
 
 
 def _on_host(x: Any) -> Any:
-    return torch.device("cpu") if isinstance(x, torch.device) else x
+    return CPU if isinstance(x, torch.device) else x

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from graphferry.readers.torch.control import Raised, truth
+from graphferry.readers.torch.fakes import CPU
 from graphferry.readers.torch.sizes import SYMBOLIC
 
-_CPU = torch.device("cpu")
 _DTYPES = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float, torch.double]
 _DTYPES += [torch.complex32, torch.complex64, torch.complex128, torch.bool, None, None, None, torch.bfloat16]
 
@@ -109,15 +109,28 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "numel": lambda x: x.numel(),
     "dim": lambda x: x.ndim,
     "dtype": lambda x: _DTYPES.index(x.dtype),
-    "device": lambda *_: _CPU,
+    "device": lambda *_: CPU,
     "layout": lambda _: 0,
     "append": lambda items, x: items.append(x) or items,
+    "sort": _if_list(lambda items, reverse: items.sort(reverse=reverse)),
     "add_": _if_list(operator.iadd),
     "slice": _if_list(lambda items, start, stop, step: items[start:stop:step]),
     **{name: _if_list(lambda x, *rest, name=name: list(getattr(x, name)())) for name in ("keys", "values", "items")},
     **{
         name: _if_list(lambda x, *rest, name=name: getattr(x, name)(*rest))
-        for name in ("extend", "insert", "pop", "reverse", "clear", "copy", "get", "update", "setdefault")
+        for name in (
+            "extend",
+            "insert",
+            "pop",
+            "reverse",
+            "clear",
+            "copy",
+            "get",
+            "update",
+            "setdefault",
+            "remove",
+            "popitem",
+        )
     },
 }
 

@@ -12,6 +12,7 @@ from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MOST_TERMS = 12  # in a tensor's size; a longer expression gets a symbol of its own
 
 
 class Asker(enum.Enum):
@@ -51,6 +52,8 @@ class Sizes(ShapeEnv):
         self.settings: Any
         self.asker = Asker.PROGRAM
         self.dimensions: dict[Any, tuple[str, int]] = {}  # symbol -> input's name and axis
+        self.derived: dict[Any, Any] = {}  # symbol -> what it stands for, in earlier symbols
+        self._shorter: dict[Any, Any] = {}  # expression -> a size that equals it
         self.example: dict[Any, Any] = {}
         self.traced: dict[Any, Any] = {}
         self.conditions: dict[Any, None] = {}
@@ -59,12 +62,36 @@ class Sizes(ShapeEnv):
         self._facts: dict[Any, bool] = {}
 
     def dimension(self, name: str, axis: int, example: int, traced: int) -> Any:
-        source = ConstantSource(f"dimension{len(self.dimensions)}")
+        size = self._symbol(example, traced, least=1)
+        self.dimensions[expression(size)] = name, axis
+        return size
+
+    def _symbol(self, example: int, traced: int, least: int) -> Any:
+        source = ConstantSource(f"dimension{len(self.example)}")
         symbol = self.create_symbol(traced, source, DimDynamic.DYNAMIC, positive=None, do_not_specialize_zero_one=True)
-        self.constrain_symbol_range(symbol, 1, sympy.oo)
-        self.dimensions[symbol] = name, axis
+        self.constrain_symbol_range(symbol, least, sympy.oo)
         self.example[symbol], self.traced[symbol] = sympy.Integer(example), sympy.Integer(traced)
         return self.create_symintnode(symbol, hint=traced)
+
+    def shortened(self, size: Any) -> Any:
+        """Each layer that pads to a multiple would otherwise double the length of a size's expression."""
+        if isinstance(size, int) or (term := expression(size)).is_Atom:
+            return size
+        if term not in self._shorter:
+            is_short = sum(1 for _ in sympy.preorder_traversal(term)) <= _MOST_TERMS
+            if is_short or self._path or not self.follows_from_sizes(term):
+                return size
+            example, traced = (int(term.xreplace(values)) for values in (self.example, self.traced))
+            self._shorter[term] = self._symbol(example, traced, least=1 if self.bound_sympy(term).lower >= 1 else 0)
+            self.derived[expression(self._shorter[term])] = term
+        return self._shorter[term]
+
+    def dimensions_of(self, term: Any) -> set[Any]:
+        """The symbols of the inputs' sizes that it is computed from."""
+        found = set(term.free_symbols)
+        for symbol in reversed(self.derived):
+            found |= self.derived[symbol].free_symbols if symbol in found else set()
+        return found & self.dimensions.keys()
 
     def unknown(self, least: int | None = 0) -> Any:
         """An integer that depends on data, or on the path taken."""
@@ -74,7 +101,16 @@ class Sizes(ShapeEnv):
         return size
 
     def follows_from_sizes(self, x: Any) -> bool:
-        return expression(x).free_symbols <= self.dimensions.keys()
+        return expression(x).free_symbols <= self.example.keys()
+
+    @property
+    def is_in_branch(self) -> bool:
+        return bool(self._path)
+
+    def traced_value(self, size: Any) -> int | None:
+        if isinstance(size, int):
+            return size
+        return int(expression(size).xreplace(self.traced)) if self.follows_from_sizes(size) else None
 
     def settled(self, test: Any) -> bool | None:
         """The test's result, if it is the same whenever this point is reached."""
@@ -102,7 +138,8 @@ class Sizes(ShapeEnv):
 
     def _insist(self, test: Any, same_as_traced: bool = False) -> None:
         if test.xreplace(self.example) != (test.xreplace(self.traced) if same_as_traced else sympy.true):
-            raise MustBeOne({self.dimensions[s] for s in test.free_symbols if self.example[s] != self.traced[s]})
+            symbols = self.dimensions_of(test)
+            raise MustBeOne({self.dimensions[s] for s in symbols if self.example[s] != self.traced[s]})
 
     @contextlib.contextmanager
     def asked_by(self, asker: Asker, operands: Sequence[torch.Tensor] = ()) -> Iterator[None]:
@@ -134,7 +171,7 @@ class Sizes(ShapeEnv):
         self._facts[fact], self._facts[sympy.Not(fact)] = True, False
 
     def _keep(self, fact: Any) -> None:
-        path = [test for test in self._path if test.free_symbols <= self.dimensions.keys()]
+        path = [test for test in self._path if test.free_symbols <= self.example.keys()]
         self.conditions[sympy.Or(fact, *map(sympy.Not, path))] = None
         self._believe(fact)
 
@@ -143,7 +180,7 @@ class Sizes(ShapeEnv):
             return sympy.sympify(self._facts[asked])
         with self.suppress_guards():
             answer = super().evaluate_expr(asked, *args, **kwargs)
-        if not asked.free_symbols or not asked.free_symbols <= self.dimensions.keys():
+        if not asked.free_symbols or not asked.free_symbols <= self.example.keys():
             return answer
         fact = asked if answer is sympy.true else sympy.Not(asked) if answer is sympy.false else sympy.Eq(asked, answer)
         if (answer.is_Number or self._counts(fact)) and self.settled(fact) is None:
@@ -162,6 +199,11 @@ class Sizes(ShapeEnv):
         finally:
             self.settings = settings
         super().guard_or_defer_runtime_assert(fact, "")
+        if isinstance(fact, sympy.Eq) and self.follows_from_sizes(fact):
+            sides = sorted(map(self.replace, fact.args), key=lambda side: side.is_Integer)
+            if sides[1].is_Integer and not sides[0].is_Atom:  # PyTorch remembers only what it can solve.
+                self._shorter[sides[0]] = int(sides[1])
+                self._keep(fact)
 
     def _counts(self, fact: Any) -> bool:
         if self.asker is Asker.KERNEL:  # The rest is about strides.
@@ -179,7 +221,7 @@ class Sizes(ShapeEnv):
         """`torch._check` ends here. Where the fact is false, PyTorch raises, so there is no answer to match."""
         if (known := self.settled(fact)) is not None:
             return known
-        on_sizes = fact.free_symbols <= self.dimensions.keys()
+        on_sizes = fact.free_symbols <= self.example.keys()
         if on_sizes and not self._path and not fact.xreplace(self.traced):
             return False
         if on_sizes and self.asker is Asker.PROGRAM and all(map(self.follows_from_sizes, self._path)):
@@ -192,9 +234,9 @@ class Sizes(ShapeEnv):
 
     def final_conditions(self) -> list[Any]:
         """All that the inputs' sizes must satisfy, but for being fixed. Raises MustBeOne if the example doesn't."""
-        equalities = [sympy.Eq(s, self.replace(s), evaluate=False) for s in self.dimensions if self.replace(s) != s]
+        equalities = [sympy.Eq(s, self.replace(s), evaluate=False) for s in self.example if self.replace(s) != s]
         for condition in (*equalities, *self.conditions):
-            if condition.free_symbols <= self.dimensions.keys():
+            if condition.free_symbols <= self.example.keys():
                 self._insist(condition)
-        kept = [e for e in equalities if e.rhs.free_symbols and self.follows_from_sizes(e.rhs)]
+        kept = [e for e in equalities if (e.rhs.free_symbols or e.lhs in self.derived) and self.follows_from_sizes(e)]
         return kept + [c for c in dict.fromkeys(map(self.replace, self.conditions)) if c.free_symbols]

@@ -87,6 +87,10 @@ def _trace(program: Program, attempt: _Attempt) -> ir.Model:
         raise ModelError("the model returns no tensor")
 
     names = {symbol.name: f"{name}_dim{axis}" for symbol, (name, axis) in recorder.sizes.dimensions.items()}
+    plain_names = dict(names)
+    for symbol in recorder.sizes.derived:
+        sources = sorted(names[s.name] for s in recorder.sizes.dimensions_of(symbol))
+        names[symbol.name] = f"size({', '.join(sources)})"
     recorder.scope = only_inputs
     for condition in recorder.sizes.final_conditions():
         g = Context(recorder, f"the model needs {_in_words(condition, names)}")
@@ -98,7 +102,7 @@ def _trace(program: Program, attempt: _Attempt) -> ir.Model:
             output.type = ir.TensorType(onnx_type(y.dtype))
             output.shape = ir.Shape([size if isinstance(size, int) else None for size in map(plain, y.shape)])
     for value, shape in zip(graph.inputs, shapes, strict=True):
-        own = [names.get(str(expression(n)), f"{value.name}_dim{axis}") for axis, n in enumerate(shape)]
+        own = [plain_names.get(str(expression(n)), f"{value.name}_dim{axis}") for axis, n in enumerate(shape)]
         value.shape = ir.Shape(
             [n if isinstance(n, int) else name for n, name in zip(map(plain, shape), own, strict=True)]
         )

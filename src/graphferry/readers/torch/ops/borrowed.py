@@ -18,7 +18,7 @@ BORROWED = frozenset(
     "col2im _upsample_bilinear2d_aa _upsample_bicubic2d_aa _unique2 unique_dim unique_consecutive "  # noqa: SIM905
     "_linalg_det multinomial randint randint_like bincount histc logcumsumexp "
     "fake_quantize_per_tensor_affine fake_quantize_per_channel_affine "
-    "torchvision::nms torchvision::roi_align torchvision::roi_pool torchvision::deform_conv2d".split()
+    "torchvision::nms torchvision::roi_align torchvision::deform_conv2d".split()
 )
 
 

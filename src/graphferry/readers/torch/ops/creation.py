@@ -55,6 +55,30 @@ def arange(g: Context, *bounds: Any) -> Value:
     return places if isinstance(start, int) and start == 0 else g.Add(g.value(places, dtype), g.value(start, dtype))
 
 
+@op("eye")
+def eye(g: Context) -> Tensor:
+    rows, columns = g.out.shape
+    return (torch.arange(rows)[:, None] == torch.arange(columns)).to(g.out.dtype)
+
+
+@op("linspace")
+def linspace(g: Context, start: Any, end: Any, count: Any) -> Any:
+    if not g.out.is_floating_point():
+        return NotImplemented
+    return (start + torch.arange(count).double() * (end - start) / torch.sym_max(count - 1, 1)).to(g.out.dtype)
+
+
+@op("affine_grid_generator")
+def affine_grid(g: Context, theta: Tensor, sizes: Any, align_corners: bool) -> Tensor:
+    spatial = sizes[2:]
+    grid = theta[..., -1].view(theta.shape[0], *[1] * len(spatial), len(spatial))
+    for column, size in enumerate(reversed(spatial)):
+        places = (2 * torch.arange(size) + 1 - size) / (torch.sym_max(size - 1, 1) if align_corners else size)
+        factors = theta[..., column].view(theta.shape[0], *[1] * len(spatial), len(spatial))
+        grid = grid + places.to(theta.dtype).view(size, *[1] * (column + 1)) * factors
+    return grid
+
+
 @op("_local_scalar_dense item")
 def item(g: Context, x: Tensor) -> Any:
     if (known := g.recorder.number(x)) is not None:

@@ -18,6 +18,34 @@ def embedding(g: Context, table: Tensor, index: Tensor) -> Value:
     return g.Gather(table, index)
 
 
+@op("embedding_bag")
+def embedding_bag(
+    g: Context, table: Tensor, index: Tensor, offsets: Tensor, _: bool, mode: int, __: bool, weights: Any, *rest: Any
+) -> Any:
+    """`mode` is 0 for the sum, 1 for the mean and 2 for the maximum. The later results are only for gradients."""
+    has_end, padding = (*rest, None)[:2]
+    count, index = offsets.shape[0] - has_end, index.long()
+    marks = torch.zeros(index.shape[0] + 1, dtype=torch.int64).index_add(0, offsets, torch.ones_like(offsets).long())
+    bags = marks.cumsum(0)[:-1] - 1
+    bags = bags if padding is None else bags.masked_fill(index == padding % table.shape[0], count)  # a spare bag
+    rows = table[index] if weights is None else table[index] * weights[:, None]
+    y, kind = table.new_zeros(count + 1, table.shape[1]), ("sum", "mean", "amax")[mode]
+    y = y.scatter_reduce(0, bags[:, None].expand_as(rows), rows, kind, include_self=False)
+    return y.narrow(0, 0, count), bags, bags.clone(), bags.clone()
+
+
+@op("searchsorted.Tensor")
+def search_sorted(g: Context, ordered: Tensor, x: Tensor, *, right: bool, side: Any) -> Tensor:
+    ordered = ordered if ordered.ndim == 1 else ordered[..., None, :]  # A count doesn't need them in order.
+    later = ordered > x[..., None] if right or side == "right" else ordered >= x[..., None]
+    return (~later).sum(-1).to(g.out.dtype)
+
+
+@op("bucketize.Tensor")
+def bucketize(g: Context, x: Tensor, edges: Tensor, *, right: bool) -> Tensor:
+    return search_sorted(g, edges, x, right=right, side=None)
+
+
 @op("index_select")
 def index_select(g: Context, x: Tensor, axis: int, index: Tensor) -> Value:
     return g.Gather(x, torch.atleast_1d(index), axis=axis) if x.ndim else g.value(x)
@@ -140,7 +168,7 @@ def slice_scatter(g: Context, x: Tensor, source: Tensor, axis: int, start: Any, 
         return x.index_copy(axis, places, source.to(x.dtype))
     head = torch.ops.aten.slice(x, axis, 0, start)
     tail = g.Slice(x, [head.shape[axis] + source.shape[axis]], [END], [axis])
-    parts = [] if _is_empty(head) else [head]
+    parts = [] if g.recorder.sizes.settled(head.shape[axis] == 0) else [head]
     return g.Concat(
         *parts, g.value(source, x.dtype), *([] if isinstance(end, int) and end == END else [tail]), axis=axis
     )

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphferry.readers.torch.context import Context
-from graphferry.readers.torch.ops.table import op
+from graphferry.readers.torch.ops.table import check_types, op
 from graphferry.registry import Decline
 
 
 @op("matmul mm bmm mv dot")
 def matmul(g: Context, a: Tensor, b: Tensor) -> Any:
+    check_types(a, b)
     if g.recorder.sizes.settled(a.shape[-1] == 0):
         return g.zeros()
     dtype = a.dtype if a.dtype.itemsize >= 4 or a.is_floating_point() else torch.int32
@@ -22,6 +23,7 @@ def matmul(g: Context, a: Tensor, b: Tensor) -> Any:
 
 @op("linear")
 def linear(g: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    check_types(x, weight)
     torch._check(x.shape[-1] == weight.shape[-1], lambda: f"linear can't apply {weight.shape} weights to {x.shape}")
     y = g.MatMul(x, g.Transpose(weight, perm=[1, 0]) if weight.ndim == 2 else weight)
     return g.tensor(y if bias is None else g.Add(y, bias), [*x.shape[:-1], *weight.shape[:-1]], x.dtype)
@@ -41,6 +43,8 @@ def _or_filled(x: Tensor | None, fill: float, sizes: Any, like: Tensor) -> Tenso
 def batch_norm(
     g: Context, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, _: float, epsilon: float
 ) -> Any:
+    if g.recorder.sizes.settled(x.numel() == 0):
+        return x.clone()
     if training and mean is not None:
         raise Decline("it updates its running statistics: call eval() before the model is traced or exported")
     if training:
@@ -61,6 +65,8 @@ def layer_norm(g: Context, x: Tensor, sizes: Any, weight: Any, bias: Any, epsilo
 
 @op("group_norm")
 def group_norm(g: Context, x: Tensor, groups: int, weight: Any, bias: Any, epsilon: float) -> Tensor:
+    if g.recorder.sizes.settled(x.numel() == 0):
+        return x.clone()
     for given in (weight, bias):
         torch._check(given is None or x.shape[1] == given.shape[0])
     y = g.InstanceNormalization(

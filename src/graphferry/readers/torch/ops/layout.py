@@ -93,8 +93,7 @@ def _part(g: Context, x: Tensor, axis: int, count: Any, step: Any, value: Value)
     """Describes the result, which PyTorch would do only for the example's side of each limit."""
     sizes, strides = list(x.shape), list(x.stride())
     sizes[axis], strides[axis] = count, strides[axis] * step
-    with g.recorder.sizes.asked_by(Asker.KERNEL):
-        g.out = g.recorder.unrecorded(torch.ops.aten.as_strided.default, x, sizes, strides, 0)
+    g.out = g.recorder.fakes.make(sizes, x.dtype, strides, base=x)
     return value
 
 

@@ -178,7 +178,8 @@ def clamp(g: Context, x: Tensor, low: Any, high: Any) -> Value:
     numbers = [limit for limit in (low, high) if isinstance(limit, int | float)]
     if g.out.is_floating_point() and len(numbers) == 2 and low <= high:
         return g.Clip(y, *limits)
-    for kind, limit in zip(("Max", "Min"), limits, strict=True):  # Clip with one limit turns an infinity finite.
+    kinds = ("Or", "And") if g.out.dtype == torch.bool else ("Max", "Min")
+    for kind, limit in zip(kinds, limits, strict=True):  # Clip with one limit turns an infinity finite.
         y = y if limit is None else g.node(kind, y, limit)
     return y
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphferry.readers.torch.context import Context
-from graphferry.readers.torch.ops.table import op
+from graphferry.readers.torch.ops.table import check_types, op
 from graphferry.registry import Decline
 
 
@@ -35,6 +35,7 @@ def _recurrent(kind: str, gates: list[int], activation: str | None = None, **opt
         if len(weights) != count * ways * each:
             return NotImplemented  # An LSTM with projections, which is unrolled.
         x, width, finals = x.transpose(0, 1) if batch_first else x, weights[1].shape[1], []
+        check_types(x, weights[0])
         torch._check(x.shape[2] == weights[0].shape[1])
         for state in starts:
             torch._check(state.shape[1] == x.shape[1])

@@ -10,6 +10,7 @@ from torch import Tensor
 from graphferry.readers.torch import control
 from graphferry.readers.torch.context import END, Context
 from graphferry.readers.torch.ops.table import axes_of, op
+from graphferry.readers.torch.sizes import Asker
 
 _SHORT = (torch.bool, torch.int8, torch.uint8, torch.int16)
 
@@ -63,6 +64,13 @@ def any_(g: Context, x: Tensor, axes: Any = None, keep: bool = False) -> Value:
 @op("all")
 def all_(g: Context, x: Tensor, axes: Any = None, keep: bool = False) -> Value:
     return g.Not(any_(g, x.logical_not(), axes, keep))
+
+
+@op("equal")
+def equal(g: Context, a: Tensor, b: Tensor) -> Any:
+    with g.recorder.sizes.asked_by(Asker.PROGRAM):
+        same_shape = a.ndim == b.ndim and a.shape == b.shape
+    return same_shape and (a == b).all().item()
 
 
 def _place_of(g: Context, kind: str, x: Tensor, axis: int | None, keep: bool) -> Value:
@@ -154,6 +162,28 @@ def sort(g: Context, x: Tensor, axis: int, descending: bool) -> Any:
 @op("sort.stable")
 def stable_sort(g: Context, x: Tensor, *, dim: int, descending: bool) -> Any:
     return sort(g, x, dim, descending)
+
+
+@op("kthvalue")
+def kth_value(g: Context, x: Tensor, k: Any, axis: int, keep: bool) -> Any:
+    if not x.ndim:
+        return g.value(x), g.value(0)
+    return tuple(y.narrow(axis, k - 1, 1) if keep else y.select(axis, k - 1) for y in x.sort(axis))
+
+
+@op("median.dim")
+def median(g: Context, x: Tensor, axis: int, keep: bool) -> Any:
+    return kth_value(g, x, (x.shape[axis] + 1) // 2 if x.ndim else 1, axis, keep)
+
+
+@op("median.default")
+def median_of_all(g: Context, x: Tensor) -> Tensor:
+    return x.flatten().median(0)[0]
+
+
+@op("cdist")
+def distances(g: Context, a: Tensor, b: Tensor, order: float) -> Tensor:
+    return torch.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], order, -1)
 
 
 @op("mode")

@@ -67,6 +67,11 @@ def axes_of(x: torch.Tensor, axes: Any) -> list[int]:
     return sorted(axis % x.ndim for axis in axes) if axes and x.ndim else list(range(x.ndim))
 
 
+def check_types(x: torch.Tensor, weight: torch.Tensor) -> None:
+    """The usual cause is an example in NumPy's default type."""
+    torch._check(x.dtype == weight.dtype, lambda: f"{weight.dtype} weights can't be applied to {x.dtype}")
+
+
 def spread(values: Any, count: int) -> list[Any]:
     """One number stands for the same along every axis."""
     values = list(values) if isinstance(values, list | tuple) else [values]

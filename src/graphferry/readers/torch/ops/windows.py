@@ -9,8 +9,14 @@ from onnx_ir import Value
 from torch import Tensor
 
 from graphferry.readers.torch.context import Context
-from graphferry.readers.torch.ops.table import op, spread
+from graphferry.readers.torch.ops.table import check_types, op, spread
 from graphferry.readers.torch.sizes import plain
+from graphferry.registry import Decline
+
+
+def _need_floats(x: Tensor) -> None:
+    if not x.is_floating_point():
+        raise Decline("it is supported only on floats")
 
 
 def _batched(g: Context, x: Tensor, count: int, build: Callable[[Any], Value]) -> Value:
@@ -31,6 +37,8 @@ def convolution(
     extra: Any,
     groups: int,
 ) -> Tensor:
+    check_types(x, weight)
+    _need_floats(x)
     count = weight.ndim - 2
     strides, pads, dilations, extra = (spread(each, count) for each in (strides, pads, dilations, extra))
     channels = weight.shape[0] if transposed else weight.shape[1] * groups
@@ -45,7 +53,12 @@ def convolution(
     options = {"strides": strides, "pads": pads * 2, "dilations": dilations, "group": groups}
     if not transposed:
         return g.tensor(g.Conv(x, weight, bias, **options), sizes, x.dtype)
-    return g.tensor(g.ConvTranspose(x, weight, bias, output_padding=extra, **options), sizes, x.dtype)
+    if all(more < stride for more, stride in zip(extra, strides, strict=True)):
+        return g.tensor(g.ConvTranspose(x, weight, bias, output_padding=extra, **options), sizes, x.dtype)
+    # ONNX Runtime takes no more than that. Zeros after the input give a longer result, which is then cut.
+    longer = g.Pad(x, [0] * (count + 4) + [more // stride + 1 for more, stride in zip(extra, strides, strict=True)])
+    y = g.Slice(g.ConvTranspose(longer, weight, bias, **options), [0] * len(sizes), sizes)
+    return g.tensor(y, sizes, x.dtype)
 
 
 class _Window:
@@ -90,6 +103,7 @@ def _average_pool(count: int) -> Callable[..., Tensor]:
     def pool(
         g: Context, x: Tensor, kernel: Any, strides: Any, pads: Any, ceil: bool, padded: bool, divisor: Any
     ) -> Any:
+        _need_floats(x)
         window = _Window(x, count, kernel, strides, pads, 1, ceil)
         if not divisor:
             return window.pool(g, "Average", x, count_include_pad=padded)
@@ -240,3 +254,10 @@ def grid_sample(g: Context, x: Tensor, grid: Tensor, mode: int, padding: int, al
     options = {"mode": ("linear", "nearest", "cubic")[mode], "padding_mode": ("zeros", "border", "reflection")[padding]}
     y = g.GridSample(x, grid, align_corners=align_corners, **options)
     return g.tensor(y, [*x.shape[:2], *grid.shape[1:-1]], x.dtype)
+
+
+@op("torchvision::roi_pool")
+def roi_pool(g: Context, x: Tensor, boxes: Tensor, scale: float, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    sizes = [boxes.shape[0], x.shape[1], rows, columns]
+    y = g.MaxRoiPool(x, boxes, pooled_shape=[rows, columns], spatial_scale=float(scale))
+    return g.tensor(y, sizes, x.dtype), torch.zeros(sizes, dtype=torch.int32)  # The second is only for gradients.
