@@ -34,7 +34,7 @@ def _folded(function: str) -> Callable[..., Scalar]:
 _ON_HOST = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Abs", "Floor", "Ceil", "Sqrt", "And", "Or", "Xor")},
     **{"Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge", "Equal": "eq", "Round": "rint"},
-    **{"Not": "invert", "BitwiseNot": "invert", "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"},
+    **{"Not": "invert", "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"},
 }
 _TRANSCENDENTAL = "Exp Log Erf Sigmoid Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
 for _name, _function in (_ON_HOST | {name: name.lower() for name in _TRANSCENDENTAL.split()}).items():
@@ -43,6 +43,8 @@ for _name, _function in {"Sum": "add", "Min": "min", "Max": "max"}.items():
     elementwise(_name, host=True)(_folded(_function))
 
 elementwise("Where", host=True)(where)
+# Triton's interpreter fails on ~ of an unsigned integer.
+elementwise("BitwiseNot", host=True)(lambda x: call("xor", x, const(~x.dtype.type(0), x.dtype)))
 elementwise("Neg", host=True)(lambda x: -x)
 elementwise("Reciprocal", host=True)(lambda x: 1 / x)
 elementwise("Mean")(lambda *xs: _folded("add")(*xs) / len(xs))
