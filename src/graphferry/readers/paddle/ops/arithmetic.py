@@ -96,7 +96,9 @@ binary("heaviside elementwise_heaviside")(
 )
 op("add_n", "X*")(lambda g, xs: reduce(g.Add, xs))
 op("where", "Condition X Y")(lambda g, condition, x, y: g.where(condition, x, y))
-op("masked_fill")(lambda g, x, mask, value: g.where(g.cast(mask, T.BOOL), g.cast(value, x.dtype), x))
+op("masked_fill", "x mask value", "out")(
+    lambda g, x, mask, value: g.where(g.cast(mask, T.BOOL), g.cast(value, x.dtype), x)
+)
 op("lerp", "X Y Weight")(lambda g, x, y, weight: g.Add(x, g.Mul(weight, g.Sub(y, x))))
 
 
