@@ -126,6 +126,7 @@ def between_convs(g, x):
     """Three channels leave unused lanes in a packed tensor, which must not leak."""
     y, one = layer(g, x, 3, 3), layer(g, x, 3, 1)
     forms = [g.Log(g.Abs(y)), g.Div(y, g.Exp(y)), g.Mul(y, one), g.Concat(g.Slice(y, [1], [3], [1]), one, axis=1)]
+    forms += [g.Pad(y, [0, 0, 1, 2, 0, 0, 2, 1], mode=mode) for mode in ("reflect", "edge")]
     return [layer(g, each, 3, 2, 3) for each in (*forms, g.Pad(y, [0, 0, 1, 2, 0, 0, 2, 0], 0.5))]
 
 

@@ -66,10 +66,16 @@ op("Rank")(lambda g, p, x: g.Size(g.Shape(x)) if x.shape is None else g.constant
 op("Size")(lambda g, p, x: g.Size(x))
 op("ZerosLike ZeroGrad")(lambda g, p, x: g.full(g.shape(x), 0, dtype_of(x)))
 op("Tile")(lambda g, p, x, repeats: g.Tile(x, g.vector(repeats)))
-op("Concat")(lambda g, p, *xs: g.concat(xs, p.axis))
 op("Pack", "Pack")(lambda g, p, *xs: g.concat([g.unsqueeze(x, p.axis) for x in xs], p.axis))
 op("Reverse")(lambda g, p, x, axis: g.slice(x, fixed_int(axis, "axis"), -1, -END, -1))
 op("Range")(lambda g, p, *bounds: g.Range(*(g.scalar(x, dtype_of(bounds[0])) for x in bounds)))
+
+
+@op("Concat")
+def concatenate(g: Context, p: Table, *xs: Value) -> Value:
+    """MNN takes axes that an input lacks at its end to have size 1, and its converter relies on that."""
+    count = len(xs[0].shape or ())
+    return g.concat([x if x.shape is None else g.unsqueeze(x, *range(rank(x), count)) for x in xs], p.axis)
 
 
 @op("Permute Transpose", "Permute")

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from onnx_ir import Value
 
 from graphferry.graph import attributes, constant
@@ -13,6 +14,8 @@ from graphferry.graph.shorthand import END, Size, dtype_of, fixed_ints, known, n
 from graphferry.mnn_format.schema import Table
 from graphferry.writers.mnn.context import CONVERTERS as op
 from graphferry.writers.mnn.context import Context
+
+_MOST_SHUFFLED = 2  # Channels. With more, the shuffle costs more than it saves.
 
 
 @dataclass(frozen=True)
@@ -174,8 +177,8 @@ def deconvolution(
     if count == 1:
         options = window.widened().options | {"group": group, "output_padding": [*extra, 0]}
         return g.squeeze(g.ConvTranspose(g.unsqueeze(x, 3), g.unsqueeze(w, 3), bias, **options), 3)
-    if group == 1 and _tiles(window, extra) and (bias is None or constant(bias) is not None):
-        return _as_shuffle(g, x, w, bias)
+    if _makes_squares(g.source) and (shuffled := _as_shuffle(g, x)) is not None:
+        return shuffled
     if group > 1 and (each, inputs) != (1, group):
         return _by_groups(g, x, w, bias, group, each * group, output_padding=extra, **window.options)
     kind = "DeconvolutionDepthwise" if group > 1 else "Deconvolution"
@@ -187,22 +190,35 @@ def _tiles(window: Window, extra: Any) -> bool:
     return len({*window.kernel, *window.strides, *window.spans}) == 1 and not any([*window.pads, *extra])
 
 
-def _as_shuffle(g: Context, x: Value, w: Value, bias: Value | None) -> Value:
-    """A 1x1 convolution with channels for each pixel of the square, then a shuffle, is faster than MNN's own op.
+def _makes_squares(node: ir.Node | None) -> bool:
+    if node is None or any(constant(each) is None for each in node.inputs[1:] if each):
+        return False
+    options, kernel = attributes(node), _weights(node).shape[2:]
+    plain = options.get("group", 1) == 1 and "output_shape" not in options and kernel == (2, 2)
+    return plain and _tiles(Window.of(kernel, **options), options.get("output_padding", ()))
 
-    A second such layer, as in a segmentation head, works on those channels, so that there is only one shuffle.
+
+def _weights(node: ir.Node) -> Any:
+    return constant(node.inputs[1])
+
+
+def _as_shuffle(g: Context, x: Value) -> Value | None:
+    """For the one or two layers that end a segmentation head, where MNN's own op is slow on so few channels.
+
+    Each is a 1x1 convolution with channels for each pixel of a square. One shuffle at the end lays the squares out.
     """
-    x, block = _to_squares(g, x, 1, w, bias)
-    if (relu := g.next_node("Relu")) is not None:
+    relu = g.next_node("Relu")
+    after = g.next_node("ConvTranspose", of=relu.outputs[0] if relu else None)
+    after = after if _makes_squares(after) else None
+    if _weights(after or g.source).shape[1] > _MOST_SHUFFLED:
+        return None
+    x, block = _to_squares(g, x, 1, *g.source.inputs[1:])
+    if relu is not None:
         g.absorb(relu)
         x = g.Relu(x)
-    after = g.next_node("ConvTranspose")
-    if after is not None and block == 2 and all(constant(each) is not None for each in after.inputs[1:] if each):
-        options, kernel = attributes(after), list(after.inputs[1].shape[2:])  # type: ignore[union-attr, index]
-        plain = options.get("group", 1) == 1 and "output_shape" not in options and kernel == [2, 2]
-        if plain and _tiles(Window.of([2, 2], **options), options.get("output_padding", ())):
-            x, block = _to_squares(g, x, block, *after.inputs[1:])
-            g.absorb(after)
+    if after is not None:
+        x, block = _to_squares(g, x, block, *after.inputs[1:])
+        g.absorb(after)
     return g.DepthToSpace(x, blocksize=block)
 
 

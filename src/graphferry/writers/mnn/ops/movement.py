@@ -156,7 +156,7 @@ def _extended(g: Context, x: Value, pairs: list[tuple[Size, Size]], mode: str, f
     if axes and rank(x) == 4 and min(axes) > 1 and mode != "wrap":
         like = g.Pad(x, g.vector([pair[end] for end in (0, 1) for pair in pairs]))  # Only for its shape.
         operands = [g.vector([n for pair in pairs for n in pair]), *filter(None, [fill])]
-        return g.emit("Padding", Table("Pad", mode=mode), x, *operands, like=like)
+        return g.emit("Padding", Table("Pad", mode=mode), x, *operands, like=like, layout="plain" if fill else "either")
     for axis in axes:
         size, (before, after) = g.size(x, axis), pairs[axis]
         if fill is not None:

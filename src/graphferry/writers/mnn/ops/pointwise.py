@@ -10,7 +10,7 @@ from graphferry.graph import constant
 from graphferry.graph.shorthand import T, dtype_of, is_float, known, number, rank, static_size
 from graphferry.mnn_format.schema import Table
 from graphferry.writers.mnn.context import CONVERTERS as op
-from graphferry.writers.mnn.context import IMAGE, Context
+from graphferry.writers.mnn.context import IMAGE, NATIVE, Context
 
 _UNARY = "Floor Ceil Sqrt Log Sin Cos Tan Asin Acos Atan Reciprocal Acosh Sinh Asinh Atanh Sign Cosh Erf Tanh"
 _BINARY = {
@@ -95,7 +95,11 @@ def add(g: Context, a: Value, b: Value) -> Value:
     for x, c in ((a, b), (b, a)):
         if (shift := _per_channel(x, constant(c))) is not None and np.ptp(shift):
             return _affine(g, x, np.ones_like(shift), shift)
-    return binary(g, "ADD", a, b)
+    y = binary(g, "ADD", a, b)
+    if IMAGE in y.meta and (relu := g.next_node("Relu")) is not None:
+        g.absorb(relu)
+        y.producer().meta[NATIVE].main.relu = 1  # type: ignore[union-attr]
+    return y
 
 
 @op("BatchNormalization")
