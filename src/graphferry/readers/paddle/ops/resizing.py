@@ -1,13 +1,13 @@
 """Interpolation."""
 
-from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 from onnx_ir import Value
 
-from graphferry.readers.paddle.context import Context, Size, Sizes, dtype_of, is_float, known, rank
+from graphferry.graph.resampling import sample
+from graphferry.readers.paddle.context import Context, Size, Sizes, is_float, known
 from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.program import T
 from graphferry.registry import Decline
@@ -71,7 +71,7 @@ def interpolate(
         ratio = ratio if lone_centred else g.Where(g.Greater(g.vector(size), 1), ratio, np.float32(0))
         ratio, places = g.Where(same, np.float32(1), ratio), g.arange(size, T.FLOAT)
         places = g.add(g.Mul(g.add(places, 0.5), ratio), -0.5) if centred else g.Mul(places, ratio)
-        x = _sample(g, x, 2 + axis, g.add(places, 0.5 * (interp_method == "nearest" and align_corners)), interp_method)
+        x = sample(g, x, 2 + axis, g.add(places, 0.5 * (interp_method == "nearest" and align_corners)), interp_method)
     return g.channels_back(x, data_format)
 
 
@@ -93,26 +93,3 @@ def _ratio(g: Context, length: Size, size: Size, factor: Any, align_corners: boo
     """The distance in the input between neighbours in the output."""
     old, new = (g.add(g.scalar(n, T.FLOAT), -align_corners) for n in (length, size))
     return g.Div(old, new) if factor is None or align_corners else g.Reciprocal(g.scalar(factor, T.FLOAT))
-
-
-def _sample(g: Context, x: Value, axis: int, places: Value, method: str) -> Value:
-    last = g.add(g.scalar(g.size(x, axis), T.INT64), -1)
-    if method != "bicubic":
-        places = g.Max(places, np.float32(0))
-    below = g.Floor(places)
-
-    def tap(offset: int) -> Value:
-        return g.Gather(x, g.Clip(g.add(g.cast(below, T.INT64), offset), 0, last), axis=axis)
-
-    if method == "nearest":
-        return tap(0)
-    t = g.unsqueeze(g.cast(g.Sub(places, below), dtype_of(x)), *range(1, rank(x) - axis))
-    # Each tap's weight is a polynomial in t. The cubic is Keys' with a = -0.75.
-    weights: dict[int, Sequence[float]] = {0: (-1, 1), 1: (1, 0)}
-    if method == "bicubic":
-        weights = {-1: (-0.75, 1.5, -0.75, 0), 0: (1.25, -2.25, 0, 1), 1: (-1.25, 1.5, 0.75, 0), 2: (0.75, -0.75, 0, 0)}
-    terms = (
-        g.Mul(tap(offset), reduce(lambda total, c: g.add(g.Mul(total, t), c), rest, g.like(t, first)))
-        for offset, (first, *rest) in weights.items()
-    )
-    return reduce(g.Add, terms)
