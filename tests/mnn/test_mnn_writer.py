@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto as T
 from onnx_graphs import assert_same, f32, parse, saved, stock
 from op_cases import CASES
-from op_cases_base import Case, H, L, N, W, f, given, ints
+from op_cases_base import Case, Dim, H, L, N, W, f, given, ints
 from op_cases_layers import layer, linear
 from random_graphs import random_graph
 from test_mnn_reader import sampled
@@ -122,6 +122,13 @@ def head(g, x):
     return g.Sigmoid(g.ConvTranspose(y, g.w(5, 2, 2, 2), g.w(2), strides=[2, 2]))
 
 
+def python_arithmetic(g, x):
+    """In float64, 90 * 0.7 is just under 63."""
+    size = g.Cast(g.Gather(g.Shape(x), 0), to=T.DOUBLE)
+    scaled = g.Cast(g.Mul(size, np.float64(0.7)), to=T.INT64)
+    return [scaled, g.Div(x, g.Cast(g.Pow(size, np.float64(0.5)), to=T.FLOAT))]
+
+
 def between_convs(g, x):
     """Three channels leave unused lanes in a packed tensor, which must not leak."""
     y, one = layer(g, x, 3, 3), layer(g, x, 3, 1)
@@ -139,6 +146,7 @@ MORE = [
         given(np.linspace([-9], [9], 999), "f"),
     ),
     Case("two convs in one", lambda g, x: layer(g, layer(g, x, 3, 8, 3, strides=[2, 1]), 8, 2), f(N, 3, H, W)),
+    Case("python arithmetic", python_arithmetic, f(Dim("n", (10, 90)))),
     Case("segmentation head", head, f(N, 3, H, W)),
     Case("less of negatives", lambda g, x, y: g.each("Less Equal", x, y), f(4, 9, mean=-5), f(4, 9, mean=-5)),
     Case("pad every axis", lambda g, x: g.Pad(x, [1, 1, 0, 2, 0, 1, 2, 1], 3.0), f(N, 2, 1, W)),
