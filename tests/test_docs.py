@@ -27,6 +27,8 @@ def test_examples(page, tmp_path, monkeypatch):
         for line in re.findall(r"^graphferry (.*?)(?: &&)?$", text * (language == "sh"), re.MULTILINE):
             words = shlex.split(line, comments=True)
             arguments = cli._parser().parse_args(words)
+            if arguments.command == "serve":
+                continue  # It runs until it is stopped.
             if page.name in WHOLE or (Path(getattr(arguments, "model", ".")).exists() and "cuda" not in words):
                 assert cli.main(words) == 0, line
 

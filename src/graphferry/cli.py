@@ -67,6 +67,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--runs", type=_whole(1), metavar="N", help="timed runs (default: as many as fit in a second)")
     add("--profile", action="store_true", help="also time each kernel (cuda)")
 
+    add = command("serve", "Serve a model over HTTP. If GRAPHFERRY_TOKEN is set, requests need it as a bearer token.")
+    add("--name", help="the model's name in URLs (default: the file's, without its suffix)")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=_whole(0), default=8000, help="0 takes a free one (default: 8000)")
+    add("--max-batch", type=_whole(1), default=1, metavar="ROWS", help="join waiting requests (default: 1, never)")
+    add("--max-queue", type=_whole(1), default=128, metavar="N", help="requests past these get 503 (default: 128)")
+    add("--max-request-mb", type=_whole(1), default=64, metavar="MIB", help="larger requests get 413 (default: 64)")
+
     command("inspect", "Show a model's inputs, ops, weights and FLOPs, and what each backend declines.", runs=False)
     command("ops", "List the ops that are read, and those that have GPU kernels.", takes_model=False)
     return parser

@@ -4,7 +4,11 @@ import dataclasses
 import functools
 import json
 import logging
+import os
+import re
+import sys
 import textwrap
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -122,6 +126,34 @@ def bench(args: Namespace) -> int:
         from graphferry.pages import benchmark_page
 
         _write_page(page, benchmark_page(Path(args.model).name, report))
+    return 0
+
+
+def serve(args: Namespace) -> int:
+    try:
+        from graphferry.serving import app, server
+    except ModuleNotFoundError as error:
+        raise gf.BackendError(f"serve needs the serve extra: pip install '.[serve]' in a clone ({error})") from error
+
+    name = args.name or re.sub(r"^\W|[^\w.-]", "_", Path(os.path.abspath(args.model)).stem)
+    with server.listen(args.host, args.port) as listener:
+        token, local = os.environ.get("GRAPHFERRY_TOKEN"), server.is_loopback(listener)
+        settings = app.Settings(name, args.max_batch, args.max_queue, args.max_request_mb, token, local)
+        if token is None and not local:
+            warnings.warn(f"anyone who reaches {args.host} can use the model; set GRAPHFERRY_TOKEN", stacklevel=1)
+        model, example, shapes, ranges = args.model, _inputs(args), _shapes(args), {}
+        if not is_engine_file(model):
+            progress.say(f"reading {model}")
+            model, shapes = gf.load(model, example, shapes), {}
+            example, ranges = model.example, model.shapes
+
+        def announce(url: str) -> None:
+            report = {"name": name, "url": url, "backend": engine.backend}
+            _report(args, report, f"serving    {url}/v2/models/{name} on {engine.backend}")
+            sys.stdout.flush()
+
+        with open_engine(model, args.backend, args.precision, None, shapes, args.device, args.threads) as engine:
+            server.run(app.create_app(engine, settings, example, ranges), listener, announce)
     return 0
 
 

@@ -1,0 +1,1 @@
+"""A model as a service. The modules here need the `serve` extra."""

@@ -1,0 +1,184 @@
+"""The Open Inference Protocol's messages, with its binary tensor extension."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NotRequired
+
+import numpy as np
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic_core import from_json, to_json
+from typing_extensions import TypedDict  # Pydantic takes the standard one only from Python 3.12.
+
+from graphferry.errors import InputError
+from graphferry.examples import Arrays
+from graphferry.signature import TensorSpec
+
+JSON_LENGTH = "inference-header-content-length"
+
+_DATATYPES: dict[np.dtype[Any], str] = {
+    np.dtype(bool): "BOOL",
+    np.dtype(object): "BYTES",
+    **{np.dtype(f"{kind}{bits}"): f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{np.dtype(f"float{bits}"): f"FP{bits}" for bits in (16, 32, 64)},
+}
+_ELEMENTS: dict[str, TypeAdapter[Any]] = {
+    kind: TypeAdapter(Annotated[list[element], Field(fail_fast=True)])  # type: ignore[arg-type,valid-type]
+    for kind, element in {"b": bool, "i": int, "u": int, "f": float, "O": str}.items()
+}
+_Count = Annotated[int, Field(ge=0)]
+
+
+# To ignore a tensor's parameter, such as `classification`, would answer another question than the one asked.
+@with_config(ConfigDict(extra="forbid"))
+class _InputParameters(TypedDict, total=False):
+    binary_data_size: _Count
+    content_type: str
+
+
+@with_config(ConfigDict(extra="forbid"))
+class _OutputParameters(TypedDict, total=False):
+    binary_data: bool
+    content_type: str
+
+
+class _Parameters(TypedDict, total=False):
+    binary_data_output: bool
+
+
+class _Input(TypedDict):
+    name: str
+    datatype: str
+    shape: Annotated[list[_Count], Field(max_length=64, fail_fast=True)]
+    data: NotRequired[Any]
+    parameters: NotRequired[_InputParameters | None]
+
+
+class _Output(TypedDict):
+    name: str
+    parameters: NotRequired[_OutputParameters | None]
+
+
+class _Header(TypedDict):
+    inputs: Annotated[list[_Input], Field(fail_fast=True)]
+    outputs: NotRequired[Annotated[list[_Output], Field(fail_fast=True)] | None]
+    parameters: NotRequired[_Parameters | None]
+    id: NotRequired[str | None]
+
+
+_HEADER = TypeAdapter(_Header)
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A request. `outputs` has the names that are wanted, each with whether it goes back in binary."""
+
+    inputs: Arrays
+    outputs: dict[str, bool]
+    id: str | None
+
+
+def metadata(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
+    if odd := [s.name for s in specs if s.dtype not in _DATATYPES or (s.dtype == object and s.shape is None)]:
+        raise InputError(f"only tensors of {', '.join(_DATATYPES.values())} can be served, which excludes {odd}")
+    shapes = [[-1] if s.shape is None else [d if isinstance(d, int) else -1 for d in s.shape] for s in specs]
+    return [{"name": s.name, "datatype": _DATATYPES[s.dtype], "shape": d} for s, d in zip(specs, shapes, strict=True)]
+
+
+def decode(body: bytes, json_length: str | None, outputs: Sequence[str]) -> Inference:
+    """`json_length` is the header that says where the JSON ends and binary tensors begin."""
+    try:
+        end = len(body) if json_length is None else int(json_length)
+        if not 0 <= end <= len(body):
+            raise ValueError(f"{JSON_LENGTH} is {end}, and the body has {len(body)} bytes")
+        header = _HEADER.validate_python(from_json(body[:end]), strict=True)
+    except ValueError as error:
+        raise InputError(f"the request can't be read: {_cause(error)}") from error
+
+    inputs, rest = {}, memoryview(body)[end:]
+    for tensor in header["inputs"]:
+        if (name := tensor["name"]) in inputs:
+            raise InputError(f"input {name!r} is given twice")
+        try:
+            inputs[name], rest = _array(tensor, rest)
+        except (ValueError, ArithmeticError) as error:
+            raise InputError(f"input {name!r}: {_cause(error)}") from error
+    if rest:
+        raise InputError(f"the last {len(rest)} bytes of the body belong to no input")
+
+    binary = (header.get("parameters") or {}).get("binary_data_output", False)
+    wanted = {y["name"]: (y.get("parameters") or {}).get("binary_data", binary) for y in header.get("outputs") or ()}
+    if unknown := [name for name in wanted if name not in outputs]:
+        raise InputError(f"unknown output {unknown[0]!r}; the model's outputs are {', '.join(map(repr, outputs))}")
+    return Inference(inputs, wanted or dict.fromkeys(outputs, binary), header.get("id"))
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    cause = "not supported" if first["type"] == "extra_forbidden" else first["msg"]
+    return f"{cause}, at {'.'.join(map(str, first['loc'])) or 'the top'}"
+
+
+_DTYPES = {name: dtype for dtype, name in _DATATYPES.items()}
+
+
+def _array(tensor: _Input, rest: memoryview) -> tuple[np.ndarray, memoryview]:
+    """The tensor, and the binary data after it."""
+    if (dtype := _DTYPES.get(tensor["datatype"])) is None:
+        raise ValueError(f"the datatype {tensor['datatype']!r} is none of {', '.join(_DTYPES)}")
+    size, data = (tensor.get("parameters") or {}).get("binary_data_size"), tensor.get("data")
+    if size is None and isinstance(data, list):
+        flat = _from_json(data, dtype)
+    elif size is None or data is not None:
+        raise ValueError("it needs either a list as its data, or a binary_data_size")
+    elif size > len(rest):
+        raise ValueError(f"binary_data_size is {size}, and the body has {len(rest)} bytes left")
+    else:
+        flat, rest = _from_bytes(rest[:size], dtype), rest[size:]
+    if flat.size != (count := math.prod(tensor["shape"])):
+        raise ValueError(f"the shape {tensor['shape']} holds {count} elements, and the data has {flat.size}")
+    return flat.reshape(tensor["shape"]), rest
+
+
+def _from_json(data: list[Any], dtype: np.dtype[Any]) -> np.ndarray:
+    if data and isinstance(data[0], list):
+        data = np.array(data, object).ravel().tolist()
+    with np.errstate(over="raise"):  # NumPy alone would also take 1.5 as 1, and "2" as 2.
+        return np.array(_ELEMENTS[dtype.kind].validate_python(data, strict=True), dtype)
+
+
+def _from_bytes(data: memoryview, dtype: np.dtype[Any]) -> np.ndarray:
+    if dtype.kind != "O":  # The copy is aligned, and its booleans are 0 or 1.
+        return np.frombuffer(data, np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")).astype(dtype)
+    strings = []
+    while data:
+        if (end := 4 + int.from_bytes(data[:4], "little")) > len(data):
+            raise ValueError("a string runs past the end of the data")
+        strings.append(str(data[4:end], "utf-8"))
+        data = data[end:]
+    return np.array(strings, object)
+
+
+def encode(model: str, request: Inference, outputs: Arrays) -> tuple[bytes, int | None]:
+    """The response's body, and the length of its JSON if binary tensors follow that."""
+    tensors, parts = [], []
+    for name, binary in request.outputs.items():
+        array = outputs[name]
+        tensor: dict[str, Any] = {"name": name, "datatype": _DATATYPES[array.dtype], "shape": array.shape}
+        if binary:
+            parts.append(_to_bytes(array))
+            tensor["parameters"] = {"binary_data_size": len(parts[-1])}
+        else:
+            tensor["data"] = array.ravel().tolist()
+        tensors.append(tensor)
+    identity = {} if request.id is None else {"id": request.id}
+    header = to_json({"model_name": model, "model_version": "1", **identity, "outputs": tensors})
+    return b"".join([header, *parts]), len(header) if parts else None
+
+
+def _to_bytes(array: np.ndarray) -> bytes:
+    if array.dtype.kind != "O":
+        return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, array.flat))
