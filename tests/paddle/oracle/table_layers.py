@@ -1,6 +1,6 @@
 """Layers, detection, quantisation and control flow."""
 
-from .case import both, each, f32, flags, given, i32, i64, legacy, pir
+from .case import both, each, f32, f64, flags, given, i32, i64, legacy, pir
 
 IMAGE, LAST, VOLUME = f32("n", 4, "h", "w"), f32("n", "h", "w", 4), f32("n", 4, "d", "h", "w")
 STATISTICS = "weight(4), weight(4, low=0.5), weight(4), weight(4)"
@@ -40,6 +40,15 @@ CASES = [
     *(
         both(f"P.text.viterbi_decode(x, weight(4, 4), y, {ends})", SEQUENCE, given("int64", [5, 2], [1, 7, 4]))
         for ends in (True, False)
+    ),
+    *each(
+        """
+        F.conv2d(x, weight(6, 2, 3, 2, dtype="float64"), None, 2, [1, 0, 2, 1], [1, 2], 2), F.instance_norm(x, eps=0.5)
+        F.conv2d(x, weight(3, 4, 3, 3, dtype="float64"), None, 2, "SAME"), F.interpolate(x, scale_factor=2)
+        F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, 2, "SAME", exclusive=False), F.max_pool2d(x, 2)
+        """,
+        f64("n", 4, "h", "w"),
+        tolerance=1e-13,
     ),
     both("F.local_response_norm(x, 3)", f32("n", 4, 5, 6)),
     *each(

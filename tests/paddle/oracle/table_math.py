@@ -57,6 +57,18 @@ CASES = [
     ),
     both("F.softplus(x), F.mish(x), F.log_sigmoid(x), F.sigmoid(x), F.gelu(x), F.softmax(x * 9)", WIDE),
     both("F.log_softmax(x * 9), F.log_softmax(x * 9, 1)", WIDE),
+    *each(
+        """
+        F.leaky_relu(x, 0.25), F.elu(x), F.hardsigmoid(x, 0.25), F.hardswish(x), F.softplus(x), F.softsign(x)
+        P.cosh(x), P.sinh(x), P.tan(x), P.atan(x), P.atan(x * 1e99), P.erf(x), P.erf(x * 4), F.gelu(x), P.asinh(x * 99)
+        P.asin(x / 3), P.acos(x / 3), P.acos(x.sign()), P.atanh(x / 3), P.acosh(x + 4), P.asinh(x * 1e-30)
+        """,
+        f64("n", 3, "w"),
+        tolerance=1e-13,
+    ),
+    both(
+        "F.selu(x), F.gelu(x, True), F.mish(x), F.prelu(x, weight(3, dtype='float64')), P.atan2(x, 1 - x)", f64("n", 3)
+    ),
     both("F.relu(x), F.softmax(x), F.log_softmax(x) + 1, F.prelu(x, weight(1)), x * 2, P.cumsum(x), x.sum()", f32()),
     both("F.prelu(x, weight(4), 'NHWC')", f32("n", "h", 2, 4)),
     legacy("raw('prelu', X=x, Alpha=weight(1, 3, 4), mode='element')", f32("n", 3, 4)),

@@ -18,13 +18,15 @@ from graphferry.graph.shorthand import (
     rank,
     static_size,
 )
-from graphferry.readers.paddle.program import Declared, Op
+from graphferry.readers.paddle.program import Declared, Op, T
+from graphferry.registry import Registry
 
 if TYPE_CHECKING:
     from graphferry.readers.paddle.translation import Scope
 
 __all__ = [
     "END",
+    "IN_FLOAT64",
     "Context",
     "RankUnknown",
     "Scalar",
@@ -40,6 +42,8 @@ __all__ = [
     "static_size",
 ]
 
+IN_FLOAT64 = Registry()  # By ONNX op, what stands in for it on float64.
+
 
 class Context(Shorthand):
     """A builder for one op of one block."""
@@ -52,6 +56,11 @@ class Context(Shorthand):
     @property
     def operands(self) -> list[Any]:
         return [[*map(self.scope.get, x)] if isinstance(x, list) else self.scope.get(x) for x in self.op.inputs]
+
+    def node(self, op: str, *inputs: Any, **attributes: Any) -> Any:
+        if op in IN_FLOAT64 and inputs[0].dtype == T.DOUBLE:
+            return IN_FLOAT64[op](self, *inputs, **attributes)
+        return super().node(op, *inputs, **attributes)
 
     def nested(self) -> "Context":
         return Context(self.scope.nested(self.op.name), self.op)

@@ -6,6 +6,7 @@ from graphferry.readers.paddle.ops import (  # noqa: F401
     control,
     convolution,
     creation,
+    doubles,
     indexing,
     layout,
     lists,

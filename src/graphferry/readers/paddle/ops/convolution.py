@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from onnx_ir import Value
 
-from graphferry.readers.paddle.context import Context, Size, Sizes, fixed_ints, known
+from graphferry.readers.paddle.context import Context, Size, Sizes, fixed_ints, known, rank
 from graphferry.readers.paddle.converters import op
 
 
@@ -99,6 +100,17 @@ def conv_transpose(
     return g.channels_back(y, data_format)
 
 
+def windows(
+    g: Context, x: Value, kernel: Sequence[int], strides: Sequence[int], dilations: Sequence[int] | None = None
+) -> Value:
+    """Every window's elements, as [N, C, *kernel, *places]."""
+    for axis in reversed(range(len(kernel))):
+        taps = np.arange(kernel[axis]) * (dilations[axis] if dilations else 1)
+        starts = g.slice(g.arange(g.compute("Sub", g.size(x, 2 + axis), int(taps[-1]))), 0, 0, step=strides[axis])
+        x = g.Gather(x, g.Add(taps[:, None], starts), axis=2 + axis)
+    return g.transpose(x, [0, 1, *range(2, rank(x), 2), *range(3, rank(x), 2)])
+
+
 @op("unfold", outputs="Y")
 def unfold(
     g: Context,
@@ -109,13 +121,8 @@ def unfold(
     paddings: Sequence[int],
     dilations: Sequence[int],
 ) -> Value:
-    x = pad_spatial(g, x, paddings)
     n, c = g.sizes(x, 0, 2)
-    for axis in (1, 0):
-        reach = dilations[axis] * (kernel_sizes[axis] - 1)
-        starts = g.slice(g.arange(g.compute("Sub", g.size(x, 2 + axis), reach)), 0, 0, step=strides[axis])
-        x = g.Gather(x, g.Add([[i * dilations[axis]] for i in range(kernel_sizes[axis])], starts), axis=2 + axis)
-    x = g.transpose(x, [0, 1, 2, 4, 3, 5])
+    x = windows(g, pad_spatial(g, x, paddings), kernel_sizes, strides, dilations)
     return g.reshape(x, [n, g.product([c, *kernel_sizes]), g.product(g.sizes(x, 4))])
 
 

@@ -9,7 +9,7 @@ from graphferry.readers.paddle.converters import op
 from graphferry.readers.paddle.ops.pointwise import dropout
 
 
-def _affine(g: Context, x: Value, scale: Value | None, bias: Value | None, axis: int = 1) -> Value:
+def affine(g: Context, x: Value, scale: Value | None, bias: Value | None, axis: int = 1) -> Value:
     shape = [-1] + [1] * (rank(x) - 1 - axis % rank(x))
     x = x if scale is None else g.Mul(x, g.cast(g.reshape(scale, shape), x.dtype))
     return x if bias is None else g.Add(x, g.cast(g.reshape(bias, shape), x.dtype))
@@ -19,7 +19,7 @@ def _or_filled(g: Context, x: Value, parameter: Value | None, fill: float) -> Va
     return g.full([g.size(x, 1)], fill, dtype_of(x)) if parameter is None else g.cast(parameter, x.dtype)
 
 
-def _standardized(g: Context, x: Value, axes: Sequence[int], epsilon: float) -> Value:
+def standardized(g: Context, x: Value, axes: Sequence[int], epsilon: float) -> Value:
     centred = g.Sub(x, g.reduce("Mean", x, axes, True))
     return g.Div(centred, g.Sqrt(g.add(g.reduce("Mean", g.Mul(centred, centred), axes, True), epsilon)))
 
@@ -46,7 +46,7 @@ def batch_norm(
             x, _or_filled(g, x, scale, 1), _or_filled(g, x, bias, 0), mean, variance, epsilon=epsilon
         )
     else:
-        y = _affine(g, _standardized(g, x, [0, *range(2, rank(x))], epsilon), scale, bias)
+        y = affine(g, standardized(g, x, [0, *range(2, rank(x))], epsilon), scale, bias)
     return g.channels_back(g.cast(y, original), data_format)
 
 
@@ -90,12 +90,12 @@ def group_norm(
 ) -> Value:
     x = g.channels_first(x, data_format)
     grouped = instance_norm(g, g.Reshape(x, [0, groups, -1]), epsilon=epsilon)
-    return g.channels_back(_affine(g, g.reshape(grouped, g.sizes(x)), scale, bias), data_format)
+    return g.channels_back(affine(g, g.reshape(grouped, g.sizes(x)), scale, bias), data_format)
 
 
 @op("affine_channel", "X Scale Bias")
 def affine_channel(g: Context, x: Value, scale: Value, bias: Value, *, data_format: str = "NCHW") -> Value:
-    return _affine(g, x, scale, bias, 1 if data_format == "NCHW" else -1)
+    return affine(g, x, scale, bias, 1 if data_format == "NCHW" else -1)
 
 
 @op("data_norm", "X BatchSize BatchSum BatchSquareSum scale_w bias", "Y")
@@ -112,7 +112,7 @@ def data_norm(
     enable_scale_and_shift: bool = False,
 ) -> Value:
     y = g.Mul(g.Sub(x, g.Div(total, count)), g.Sqrt(g.Div(count, squares)))
-    y = _affine(g, y, scale, bias) if enable_scale_and_shift else y
+    y = affine(g, y, scale, bias) if enable_scale_and_shift else y
     if slot_dim <= 0:
         return y
     # A slot whose first entry, its show count, is zero stays zero.
@@ -150,5 +150,5 @@ def fused_residual_layer_norm(
     is_test: bool = True,
     ln_epsilon: float = 1e-5,
 ) -> Value:
-    x = dropout(g, _affine(g, x, None, bias, -1), p=dropout_rate, mode=dropout_implementation, is_test=is_test)
+    x = dropout(g, affine(g, x, None, bias, -1), p=dropout_rate, mode=dropout_implementation, is_test=is_test)
     return layer_norm(g, g.Add(residual, x), scale, shift, epsilon=ln_epsilon, begin_norm_axis=rank(x) - 1)

@@ -38,7 +38,7 @@ def pool(
     kernel = fixed_ints(kernel_size, "kernel size")
     pads = padding(g, x, kernel, strides, paddings, padding_algorithm)
     options = _plain_options(kernel, strides, pads, ceil_mode, exclusive or kind == "Max")
-    if options is None:
+    if options is None or (x.dtype, kind) == (T.DOUBLE, "Average"):
         y = _padded_pool(g, x, kind, kernel, strides, pads, ceil_mode, exclusive)
     else:
         y = g.node(f"{kind}Pool", x, count_include_pad=None if exclusive or kind == "Max" else 1, **options)

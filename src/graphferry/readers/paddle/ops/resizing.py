@@ -49,7 +49,7 @@ def interpolate(
     centred = not align_corners and interp_method != "nearest" and (align_mode == 0 or interp_method == "bicubic")
     # An axis resized to 1 takes its first element, except in two kernels of Paddle 3.3.
     lone_centred = centred and g.version >= (3, 3) and interp_method in ("linear", "trilinear")
-    if interp_method == "nearest":
+    if interp_method == "nearest" and x.dtype != T.DOUBLE:
         steps = known(factors) or (known(sizes) and known(lengths) and np.divide(known(sizes), known(lengths)).tolist())
         # Paddle multiplies by 1/step in float32, which for some steps falls just short of a whole number.
         if steps and not align_corners and all(n % 1 == 0 and float(np.float32(1 / n)) * n >= 1 for n in steps):
