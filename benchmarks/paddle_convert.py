@@ -2,7 +2,7 @@
 
     python -m benchmarks.paddle_convert
 
-GRAPHFERRY_TEST_DATA adds the PP-OCRv4 models, and GRAPHFERRY_PADDLE2ONNX_PYTHON adds Paddle2ONNX's time for them.
+GRAPHFERRY_TEST_DATA adds the PP-OCRv4 models, and `tests/paddle/setup_oracles.sh --peer` adds Paddle2ONNX's times.
 The largest model needs 5 GB of temporary disk.
 """
 
@@ -11,9 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
-from benchmarks.paddle_coverage import PEER_SETTINGS
+from benchmarks.paddle_coverage import PEERS, run_peer
 from graphferry.readers.paddle import locate
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "paddle"))
@@ -26,51 +27,44 @@ start = time.perf_counter()
 load(sys.argv[1]).save(sys.argv[2])
 print(time.perf_counter() - start)
 """
-PEER = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], optimize_tool=None)"
 
 
-def measure(*command, cwd, check=True):
+def measure(*command):
     """Seconds, peak resident megabytes and what was printed."""
     start = time.perf_counter()
-    child = subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | PEER_SETTINGS, cwd=cwd
-    )
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     printed = child.stdout.read()
     _, status, usage = os.wait4(child.pid, 0)
-    assert not (check and status), f"{command} failed"
+    assert not status, f"{command} failed"
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, printed
 
 
-def report(name, source, scratch, repeats=3, peer=None):
+def peer_time(variable, files, target):
+    target.unlink(missing_ok=True)
+    seconds = min(timeit.repeat(lambda: run_peer(variable, [(files, target, 9)], target.parent), number=1, repeat=3))
+    return f"{seconds:.1f} s" + ("" if target.exists() else ", no file")
+
+
+def report(name, source, scratch, repeats=3, peers=False):
     files, target = locate(source), scratch / "out.onnx"
     weights = files.weights.stat().st_size / 1e6
-    inside = min(
-        float(measure(sys.executable, "-c", IN_PROCESS, source, target, cwd=scratch)[2]) for _ in range(repeats)
-    )
+    inside = min(float(measure(sys.executable, "-c", IN_PROCESS, source, target)[2]) for _ in range(repeats))
     command = Path(sys.executable).with_name("graphferry"), "convert", source, target
-    whole, peak, _ = min(measure(*command, cwd=scratch) for _ in range(repeats))
-    other = ""
-    if peer:
-        target.unlink()
-        seconds = min(
-            measure(peer, "-c", PEER, *files.paths, target, cwd=scratch, check=False)[0] for _ in range(repeats)
-        )
-        other = f"{seconds:.1f} s" + ("" if target.exists() else ", no file")
+    whole, peak, _ = min(measure(*command) for _ in range(repeats))
+    others = " | ".join(peer_time(variable, files, target) if peers else "" for variable, _ in PEERS.values())
     memory = f"{peak:.0f} MB | {1.5 * weights + 200:.0f} MB"
-    print(f"| {name} | {weights:.0f} MB | {inside:.2f} s | {whole:.2f} s | {memory} | {other} |", flush=True)
+    print(f"| {name} | {weights:.0f} MB | {inside:.2f} s | {whole:.2f} s | {memory} | {others} |", flush=True)
 
 
 def main():
-    print(
-        "| Model | Weights | In process | Whole command | Peak memory | 1.5 x weights + 200 MB | Paddle2ONNX |\n"
-        + "|---" * 7
-        + "|"
-    )
+    columns = ["Model", "Weights", "In process", "Whole command", "Peak memory", "1.5 x weights + 200 MB"]
+    columns += [f"Paddle2ONNX {release}" for release in PEERS]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if data := os.environ.get("GRAPHFERRY_TEST_DATA"):
             for model in sorted(Path(data).absolute().glob("models/paddle/ppocr*")):
-                report(model.name, model, scratch, peer=os.environ.get("GRAPHFERRY_PADDLE2ONNX_PYTHON"))
+                report(model.name, model, scratch, peers="GRAPHFERRY_PADDLE2ONNX_PYTHON" in os.environ)
         for layers, width in ((833, 8), (1667, 8), (3333, 8), (6667, 8), (8, 4096), (36, 4096)):
             report(f"{3 * layers:,} nodes, width {width}", perceptron(scratch, layers, width), scratch, repeats=1)
 

@@ -7,6 +7,7 @@ With GRAPHFERRY_TEST_DATA set, the recorded cases and real models there count to
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -24,17 +25,20 @@ from oracle import recording, table_networks
 from oracle.case import FORMATS
 from oracle.tables import OPS
 
-# The peer gets a case if either its default opset or a recent one works.
+# The peer gets a case if any release that reads the format works, at either its default opset or a recent one.
+# By release: the variable that names its interpreter, and its formats.
+PEERS = {"1.3.1": ("GRAPHFERRY_PADDLE2_PYTHON", ["legacy"]), "2.1.0": ("GRAPHFERRY_PADDLE2ONNX_PYTHON", FORMATS)}
 PEER_OPSETS = (9, 19)
 # It aborts on what it can't convert, so each model gets a process. Its optimiser would install a package.
 PEER = """
 import json, os, signal, sys
 import paddle2onnx
+options = {} if paddle2onnx.__version__ < "2" else {"optimize_tool": None}
 for graph, weights, target, opset in json.load(sys.stdin):
     if not os.fork():
         try:
             signal.alarm(120)
-            paddle2onnx.export(graph, weights, target, opset_version=opset, optimize_tool=None)
+            paddle2onnx.export(graph, weights, target, opset_version=opset, **options)
         finally:
             os._exit(0)
     os.wait()
@@ -44,11 +48,7 @@ PEER_SETTINGS = {"PIP_NO_INDEX": "1", "ORT_DISABLE_TELEMETRY": "1", "OMP_NUM_THR
 
 def gather(cache):
     """Each case's group, format, folder and tolerance."""
-    tables = {
-        "Op table": OPS,
-        "Architectures": table_networks.CASES,
-    }
-    for group, table in tables.items():
+    for group, table in (("Op table", OPS), ("Architectures", table_networks.CASES)):
         for kind in FORMATS:
             cases = [case for case in table if kind in case.formats]
             recording.record(cases, kind, cache)
@@ -89,23 +89,18 @@ def ours(cases, scratch):
         yield judge(scratch / "ours.onnx", folder, tolerance)
 
 
+def run_peer(variable, jobs, scratch):
+    """Each job is a model's files, the file to write and its opset."""
+    jobs = [[str(files.graph), str(files.weights or ""), str(target), opset] for files, target, opset in jobs]
+    command, settings = [os.environ[variable], "-c", PEER], os.environ | PEER_SETTINGS
+    subprocess.run(command, input=json.dumps(jobs).encode(), env=settings, cwd=scratch, capture_output=True, check=True)
+
+
 def peer(cases, scratch):
     verdicts = ["failed"] * len(cases)
-    for opset in PEER_OPSETS:
-        pending = {i: locate(case[2]) for i, case in enumerate(cases) if verdicts[i] != "right"}
-        jobs = [
-            [str(f.graph), str(f.weights or scratch / "none"), str(scratch / f"{i}.onnx"), opset]
-            for i, f in pending.items()
-        ]
-        command = [os.environ["GRAPHFERRY_PADDLE2ONNX_PYTHON"], "-c", PEER]
-        subprocess.run(
-            command,
-            input=json.dumps(jobs).encode(),
-            env=os.environ | PEER_SETTINGS,
-            cwd=scratch,
-            capture_output=True,
-            check=True,
-        )
+    for (variable, formats), opset in itertools.product(PEERS.values(), PEER_OPSETS):
+        pending = [i for i, case in enumerate(cases) if verdicts[i] != "right" and case[1] in formats]
+        run_peer(variable, [(locate(cases[i][2]), scratch / f"{i}.onnx", opset) for i in pending], scratch)
         for i in pending:
             if (verdict := judge(scratch / f"{i}.onnx", *cases[i][2:])) != "failed":
                 verdicts[i] = verdict

@@ -33,6 +33,7 @@ for option in "$@"; do
         ;;
     --peer)
         install paddle2onnx paddle2onnx==2.1.0 paddlepaddle==3.3.1 onnxruntime
+        install paddle2 paddle2onnx==1.3.1 # The last release that reads the legacy format itself.
         announce PADDLE2ONNX paddle2onnx
         ;;
     *) echo "unknown option $option" >&2 && exit 2 ;;
