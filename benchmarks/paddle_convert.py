@@ -3,7 +3,7 @@
     python -m benchmarks.paddle_convert
 
 GRAPHFERRY_TEST_DATA adds the PP-OCRv4 models, and `tests/paddle/setup_oracles.sh --peer` adds Paddle2ONNX's times.
-The largest model needs 5 GB of temporary disk.
+The largest model needs 5 GB of temporary disk, and 12 GB of memory for its check.
 """
 
 import os
@@ -50,14 +50,15 @@ def report(name, source, scratch, repeats=3, peers=False):
     weights = files.weights.stat().st_size / 1e6
     inside = min(float(measure(sys.executable, "-c", IN_PROCESS, source, target)[2]) for _ in range(repeats))
     command = Path(sys.executable).with_name("graphferry"), "convert", source, target
-    whole, peak, _ = min(measure(*command) for _ in range(repeats))
-    others = " | ".join(peer_time(variable, files, target) if peers else "" for variable, _ in PEERS.values())
-    memory = f"{peak:.0f} MB | {1.5 * weights + 200:.0f} MB"
-    print(f"| {name} | {weights:.0f} MB | {inside:.2f} s | {whole:.2f} s | {memory} | {others} |", flush=True)
+    runs = (min(measure(*command, *options) for _ in range(repeats)) for options in (["--no-check"], []))
+    cells = [name, f"{weights:.0f} MB", f"{1.5 * weights + 200:.0f} MB", f"{inside:.2f} s"]
+    cells += [f"{seconds:.2f} s, {peak:.0f} MB" for seconds, peak, _ in runs]
+    cells += [peer_time(variable, files, target) if peers else "" for variable, _ in PEERS.values()]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():
-    columns = ["Model", "Weights", "In process", "Whole command", "Peak memory", "1.5 x weights + 200 MB"]
+    columns = ["Model", "Weights", "1.5 x weights + 200 MB", "In process", "`convert --no-check`", "`convert`"]
     columns += [f"Paddle2ONNX {release}" for release in PEERS]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     with tempfile.TemporaryDirectory() as folder:
@@ -65,7 +66,7 @@ def main():
         if data := os.environ.get("GRAPHFERRY_TEST_DATA"):
             for model in sorted(Path(data).absolute().glob("models/paddle/ppocr*")):
                 report(model.name, model, scratch, peers="GRAPHFERRY_PADDLE2ONNX_PYTHON" in os.environ)
-        for layers, width in ((833, 8), (1667, 8), (3333, 8), (6667, 8), (8, 4096), (36, 4096)):
+        for layers, width in ((833, 8), (3333, 8), (6667, 8), (36, 4096)):
             report(f"{3 * layers:,} nodes, width {width}", perceptron(scratch, layers, width), scratch, repeats=1)
 
 
