@@ -192,7 +192,7 @@ def test_wrong_inputs(cli, command, arrays, message):
         ("run m.onnx --input in.npz --output out.npz --backend abacus", "abacus"),
         ("convert m.onnx m.onnx", "source file"),
         ("convert . m.onnx", "source file"),
-        ("convert m.onnx out.txt", ".onnx, .mnn or .gfe"),
+        ("convert m.onnx out.txt", ".onnx, .mnn, .plan or .gfe"),
         ("convert m.onnx no/out.onnx", "no folder"),
         ("convert m.onnx out.onnx --shape 1x4", "NAME=DIMS"),
         ("convert m.onnx out.onnx --shape x=1x5", "doesn't fit"),

@@ -48,8 +48,10 @@ def _parser() -> argparse.ArgumentParser:
     add = command("run", "Run a model once.")
     add("--output", required=True, metavar="OUT.npz", help="where the outputs go, by name")
 
-    add = command("convert", "Write a model as ONNX, MNN or an engine, and check the result by running it.")
-    add("output", metavar="OUT", help="an .onnx, .mnn or .gfe file")
+    add = command(
+        "convert", "Write a model as ONNX, MNN, a TensorRT plan or an engine, and check the result by running it."
+    )
+    add("output", metavar="OUT", help="an .onnx, .mnn, .plan or .gfe file")
     add("--opset", type=int, help="the ONNX opset, from 11 up (default: 21)")
     add("--tolerance", type=float, help="the largest error allowed (default: by precision)")
     add("--no-check", action="store_true", help="don't run the written file")

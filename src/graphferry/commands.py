@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import sys
+import tempfile
 import textwrap
 import warnings
 from argparse import Namespace
@@ -21,6 +22,8 @@ from graphferry.errors import InputError, printable
 from graphferry.examples import NoExample, check_example, describe
 from graphferry.opening import is_engine_file, open_engine
 from graphferry.signature import TensorSpec
+from graphferry.writers import onnx as onnx_writer
+from graphferry.writers import tensorrt
 
 logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # What it warns of, the readers report as errors.
 
@@ -53,12 +56,15 @@ def convert(args: Namespace) -> int:
     output = Path(args.output)
     if is_engine_file(args.model):
         raise InputError(f"{args.model} is an engine, which can't be converted; give the model that it was built from")
-    if output.suffix.lower() not in (".onnx", ".mnn", ".gfe"):
-        raise InputError(f"cannot write {output}: the name must end in .onnx, .mnn or .gfe")
+    if output.suffix.lower() not in (".onnx", ".mnn", ".gfe", *tensorrt.SUFFIXES):
+        raise InputError(f"cannot write {output}: the name must end in .onnx, .mnn, .plan or .gfe")
+    is_plan = output.suffix.lower() in tensorrt.SUFFIXES
+    if is_plan and args.device:
+        raise InputError("a plan is built for the first GPU; choose another with CUDA_VISIBLE_DEVICES")
     if output.suffix.lower() != ".onnx" and args.opset is not None:
         raise InputError("--opset is for .onnx files")
-    if not is_engine_file(output) and args.backend not in ("auto", "onnxruntime"):
-        raise InputError("--backend is for .gfe files; an .onnx or .mnn file is the same for every backend")
+    if not is_engine_file(output) and args.backend not in ("auto", "tensorrt" if is_plan else "onnxruntime"):
+        raise InputError("--backend is for .gfe files; an .onnx, .mnn or .plan file is the same for every backend")
     files.check_target(output, [args.model])
     progress.say(f"reading {args.model}")
     model = gf.load(args.model, _inputs(args), _shapes(args))
@@ -71,13 +77,18 @@ def convert(args: Namespace) -> int:
                 engine.save(draft)
         else:
             model.save(draft, args.opset, args.precision)
-        check, skipped = _check(args, model, draft)
+        check, skipped = (_check_plan if is_plan else _check)(args, model, draft)
         written = [str(output.with_name(file.name)) for file in sorted(draft.parent.iterdir())]
         if check is not None and check.status == "failed":
             _report(args, {"written": [], "check": check.to_dict(), "not_checked": None}, str(check))
             raise _Differs(f"{output} was not written, because its outputs differ from the source's")
     text = printable(f"not run    {skipped}") if check is None else str(check)
     report = {"written": written, "check": None if check is None else check.to_dict(), "not_checked": skipped}
+    if is_plan:
+        profile = {name: str(span) for name, span in model.profile().sizes.items()}
+        report |= {"tensorrt": tensorrt.api.version(), "profile": profile}
+        text += "".join("\n" + printable(f"profile    {name} {sizes}") for name, sizes in profile.items())
+        text += f"\nbuilt by   {tensorrt.api.version()}; the plan itself was not run"
     _report(args, report, "\n".join([text, *(printable(f"wrote      {name}") for name in written)]))
     return 0
 
@@ -102,6 +113,19 @@ def _check(args: Namespace, model: "gf.Model", draft: Path) -> tuple[Any, str | 
     except (gf.BackendError, gf.UnsupportedError) as error:
         raise gf.BackendError(f"{args.output} was not written (--no-check writes it anyway): {error}") from error
     return dataclasses.replace(check, subject=check.subject.replace(str(draft), args.output)), None
+
+
+def _check_plan(args: Namespace, model: "gf.Model", draft: Path) -> tuple[Any, str | None]:
+    """Building may need no GPU, so what is run is the graph that TensorRT was given."""
+    graph, _ = tensorrt.lower(model.graph_in(args.precision), model.profile())
+    for y, spec in zip(graph.graph.outputs, model.outputs, strict=True):
+        if y.name != spec.name:
+            return None, f"its output {spec.name!r} is an input or another output too, and is named {y.name!r}"
+    with tempfile.TemporaryDirectory(prefix="graphferry-") as folder:
+        onnx_writer.write(onnx_writer.standardize(graph), given := Path(folder, "given.onnx"))
+        check, skipped = _check(args, model, given)
+    subject = "the graph that TensorRT was given, in ONNX Runtime"
+    return None if check is None else dataclasses.replace(check, subject=subject), skipped
 
 
 def verify(args: Namespace) -> int:
@@ -182,12 +206,18 @@ def ops(args: Namespace) -> int:
         _paragraph(sorted(mnn.CONVERTERS)),
         f"Ops that are written to MNN ({len(MNN_WRITTEN)}), beside those that ONNX defines by others:",
         _paragraph(sorted(MNN_WRITTEN)),
+        f"Ops that are checked or rewritten for TensorRT ({len(tensorrt.CONVERTERS)}); its parser takes the rest:",
+        _paragraph(sorted(tensorrt.CONVERTERS)),
         f"ONNX opsets {opsets.OLDEST_READ} to {opsets.NEWEST} are read.",
         f"Ops with cuda kernels ({len(OPS)}); the rest run on onnxruntime:",
         _paragraph(sorted(OPS)),
     ]
     report = {"paddle": read, "paddle_refused": refused, "onnx_opsets": [opsets.OLDEST_READ, opsets.NEWEST]}
-    report |= {"mnn": sorted(mnn.CONVERTERS), "mnn_written": sorted(MNN_WRITTEN)}
+    report |= {
+        "mnn": sorted(mnn.CONVERTERS),
+        "mnn_written": sorted(MNN_WRITTEN),
+        "tensorrt": sorted(tensorrt.CONVERTERS),
+    }
     _report(args, report | {"cuda": sorted(OPS)}, "\n".join(lines))
     return 0
 

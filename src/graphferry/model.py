@@ -13,7 +13,7 @@ from graphferry import passes, readers
 from graphferry.backends.onnxruntime import Runner
 from graphferry.errors import InputError
 from graphferry.examples import Example, Ranges, check_example
-from graphferry.files import StrPath, check_target
+from graphferry.files import StrPath, check_target, replacing
 from graphferry.graph import clone
 from graphferry.graph.shapes import name_input_dims
 from graphferry.passes.fp16 import to_float16
@@ -21,6 +21,7 @@ from graphferry.passes.ranges import overflowing
 from graphferry.signature import TensorSpec
 from graphferry.writers import mnn as mnn_writer
 from graphferry.writers import onnx as onnx_writer
+from graphferry.writers import tensorrt
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +36,10 @@ class Model:
     sources: list[Path]
 
     def save(self, path: StrPath, opset: int | None = None, precision: str = "fp32") -> None:
-        """Writes an .onnx or .mnn file, whole or not at all. With 'fp16', inputs and outputs keep their types.
+        """Writes an .onnx, .mnn or .plan file, whole or not at all. With 'fp16', inputs and outputs keep their types.
 
-        For an .mnn file, `precision` is how the weights are stored, and may also be 'int8'.
+        For an .mnn file, `precision` is how the weights are stored, and may also be 'int8'. A TensorRT plan may
+        be in 'tf32', and takes the sizes in `shapes`, or else those of the example.
         """
         path = Path(path)
         if path.suffix.lower() == ".mnn":
@@ -45,19 +47,32 @@ class Model:
                 raise InputError("an .mnn file has no opset, and holds its weights in fp32, fp16 or int8")
             check_target(path, self.sources)
             return mnn_writer.write(self.graph, path, precision, self.sources)
+        if path.suffix.lower() in tensorrt.SUFFIXES:
+            if opset is not None or precision not in ("fp32", "tf32", "fp16"):
+                raise InputError("a TensorRT plan has no opset, and computes in fp32, tf32 or fp16")
+            with replacing(path, self.sources) as draft:
+                draft.write_bytes(tensorrt.build(self.graph_in(precision), self.profile(), precision == "tf32"))
+            return None
         if path.suffix.lower() != ".onnx":
-            raise InputError(f"cannot write {path}: a model is saved as .onnx or .mnn, and an engine as .gfe")
+            raise InputError(f"cannot write {path}: a model is saved as .onnx, .mnn or .plan, and an engine as .gfe")
         if precision not in ("fp32", "fp16"):
             raise InputError(f"an ONNX file is saved in fp32 or fp16, not {precision!r}")
         check_target(path, self.sources)
-        graph = self.graph
-        if precision == "fp16":
-            to_float16(graph := clone(graph), keep=self._overflowing())
-        graph = onnx_writer.standardize(graph, opset)
+        graph = onnx_writer.standardize(self.graph_in(precision), opset)
         for value, spec in zip(graph.graph.outputs, self.outputs, strict=True):
             if spec.shape is not None:  # ONNX's checker wants a rank; a name that says nothing is left out.
                 value.shape = ir.Shape([d if isinstance(d, int) or d.isidentifier() else None for d in spec.shape])
         onnx_writer.write(graph, path, self.sources)
+
+    def graph_in(self, precision: str) -> ir.Model:
+        graph = self.graph
+        if precision == "fp16":
+            to_float16(graph := clone(graph), keep=self._overflowing())
+        return graph
+
+    def profile(self) -> tensorrt.Profile:
+        """The sizes that a TensorRT plan of it takes."""
+        return tensorrt.profiles.of_inputs(self.graph.graph, self.shapes, self.example)
 
     def _overflowing(self) -> set[str]:
         if self.example is None:

@@ -26,6 +26,7 @@ _BINARIES = {
     rb"\x89HDF": "is an HDF5 (Keras) file, which graphferry doesn't read",
     rb".{4}TFL3": "is a TensorFlow Lite model, which graphferry doesn't read",
     rb".{4}ORTM": "is in ONNX Runtime's own format; use the .onnx file it was made from",
+    rb"[fv]trt": "is a TensorRT plan, which only TensorRT loads; give the model that it was built from",
     rb"GGUF": "is a GGUF model, which graphferry doesn't read",
 }
 

@@ -15,7 +15,8 @@ from graphferry.graph.shapes import infer_node
 from graphferry.graph.shorthand import T
 from graphferry.opsets import constants, functions
 from graphferry.registry import Decline
-from graphferry.writers.mnn import integers, scalars
+from graphferry.writers import scalars
+from graphferry.writers.mnn import integers
 from graphferry.writers.mnn.context import CONVERTERS, IMAGE, NATIVE, Context
 from graphferry.writers.onnx import infer_with_independent_sizes
 
@@ -34,7 +35,7 @@ def lower(source: ir.Model) -> ir.Model:
     refused: dict[ir.Node, str] = {}
     ops = {node.name: node.op_type for node in source.graph.all_nodes()}
     with np.errstate(all="ignore"):
-        scalars.narrow(model.graph)
+        scalars.narrow(model.graph, Context)
         RemoveUnusedNodesPass()(model)
         refused.update(integers.confine(model.graph))
         while nodes := list(_pending(model.graph, refused)):

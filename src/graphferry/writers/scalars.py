@@ -1,5 +1,6 @@
-"""Python's arithmetic on sizes, such as `n ** 0.5` or `int(n * 0.7)`, arrives in float64, which MNN lacks."""
+"""Python's arithmetic on sizes, such as `n ** 0.5` or `int(n * 0.7)`, arrives in float64, which some runtimes lack."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,23 @@ from graphferry.graph import attributes, constant
 from graphferry.graph.editing import replace
 from graphferry.graph.evaluation import evaluate
 from graphferry.graph.shorthand import T
-from graphferry.writers.mnn.context import Context
 
 _SMOOTH = {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Neg", "Min", "Max", "Reciprocal"}
 _STEPPED = {"Floor", "Ceil", "Round"}
 _LARGEST_SIZE = 2**14
 
 
-def narrow(graph: ir.Graph) -> None:
-    """A result that ends as a float is computed in float32. One that is rounded is looked up by its one size."""
+def narrow(graph: ir.Graph, builder: Callable[[ir.Node], Any]) -> None:
+    """A result that ends as a float is computed in float32. One that is rounded is looked up by its one size.
+
+    `builder` makes a Shorthand that has the node's output as `result`, and the runtime's own `require`.
+    """
     for cast in [n for n in graph.all_nodes() if n.op_type == "Cast" and n.inputs[0].dtype == T.DOUBLE]:  # type: ignore[union-attr]
         steps: dict[ir.Node, None] = {}
         sizes: dict[Value, Any] = {}
         if not _trace(cast.inputs[0], steps, sizes) or cast.outputs[0].dtype == T.DOUBLE:
             continue
-        g = Context(cast)
+        g = builder(cast)
         if g.result.dtype == T.FLOAT and all(node.op_type in _SMOOTH for node in steps):
             values = {wide: g.cast(size, T.FLOAT) for wide, size in sizes.items()}
             for node in steps:
