@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from graphferry.benchmarking import benchmark
     from graphferry.compiling import compile
     from graphferry.engine import Engine
+    from graphferry.graph.custom import custom_op
     from graphferry.inspection import inspect
     from graphferry.model import Model, load
     from graphferry.reloading import load_engine
@@ -25,6 +26,7 @@ __all__ = [
     "UnsupportedError",
     "benchmark",
     "compile",
+    "custom_op",
     "inspect",
     "load",
     "load_engine",
@@ -37,6 +39,7 @@ _HOMES = {
     "Model": "model",
     "benchmark": "benchmarking",
     "compile": "compiling",
+    "custom_op": "graph.custom",
     "inspect": "inspection",
     "load": "model",
     "load_engine": "reloading",

@@ -24,6 +24,7 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES, allow_abbrev=False)
         add = sub.add_argument
         add("--json", action="store_true", help="print the report as JSON")
+        add("--plugin", action="append", default=[], metavar="MODULE", help="a module or .py file with custom ops")
         precisions = ["fp32", "tf32", "fp16"] + ["int8"] * (name == "convert")
         if takes_model:
             add(
@@ -98,9 +99,11 @@ def _say(kind: str, message: str) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        from graphferry import commands, progress
+        from graphferry import commands, plugins, progress
 
         progress.shown = sys.stderr.isatty()
+        for name in arguments.plugin:
+            plugins.load(name)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", str(message))
             code = getattr(commands, arguments.command)(arguments)

@@ -189,11 +189,13 @@ def inspect(args: Namespace) -> int:
 
 
 def ops(args: Namespace) -> int:
-    from graphferry import opsets
+    from graphferry import opsets, plugins
     from graphferry.backends.cuda.ops.registry import OPS
+    from graphferry.graph import custom
     from graphferry.readers import mnn, paddle
     from graphferry.writers.mnn import CONVERTERS as MNN_WRITTEN
 
+    plugins.load_installed()
     support = paddle.support()
     read = [name for name, reason in support.items() if reason is None]
     refused = {name: reason for name, reason in support.items() if reason is not None}
@@ -208,6 +210,8 @@ def ops(args: Namespace) -> int:
         _paragraph(sorted(MNN_WRITTEN)),
         f"Ops that are checked or rewritten for TensorRT ({len(tensorrt.CONVERTERS)}); its parser takes the rest:",
         _paragraph(sorted(tensorrt.CONVERTERS)),
+        f"Custom ops ({len(custom.OPS)}):",
+        _paragraph(sorted(custom.OPS)),
         f"ONNX opsets {opsets.OLDEST_READ} to {opsets.NEWEST} are read.",
         f"Ops with cuda kernels ({len(OPS)}); the rest run on onnxruntime:",
         _paragraph(sorted(OPS)),
@@ -218,7 +222,7 @@ def ops(args: Namespace) -> int:
         "mnn_written": sorted(MNN_WRITTEN),
         "tensorrt": sorted(tensorrt.CONVERTERS),
     }
-    _report(args, report | {"cuda": sorted(OPS)}, "\n".join(lines))
+    _report(args, report | {"custom": sorted(custom.OPS), "cuda": sorted(OPS)}, "\n".join(lines))
     return 0
 
 

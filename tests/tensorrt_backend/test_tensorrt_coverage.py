@@ -5,7 +5,7 @@ The cases are files saved by Paddle and by MNN. An op counts if a case that hold
 
 import contextlib
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 def unbuilt(names, cases, folder):
     """`cases` are the ops that each holds, and its model."""
-    built, reasons, outcomes = set(), defaultdict(set), []
+    built, reasons, outcomes, causes = set(), defaultdict(set), [], Counter()
     for ops, model in cases:
         try:
             model.save(folder / "m.plan")
@@ -29,9 +29,11 @@ def unbuilt(names, cases, folder):
             outcomes.append(True)
         except gf.UnsupportedError as error:
             outcomes.append(False)
+            causes.update({reason for _, _, reason in error.nodes})
             for op in ops:
                 reasons[op].update(f"{kind}: {reason}" for _, kind, reason in error.nodes)
     print(f"\n{len(names & built)} of {len(names)} ops, {sum(outcomes)} of {len(outcomes)} cases")
+    print(*(f"{count} cases: {reason[:120]}" for reason, count in causes.most_common()), sep="\n")
     for name in sorted(names - built):
         print(name, min(reasons[name], default="it is in no case"))
     assert len(names & built) >= 0.95 * len(names)
@@ -40,19 +42,29 @@ def unbuilt(names, cases, folder):
 
 def test_paddle(test_data, tmp_path, request):
     from oracle import recording
+    from oracle.case import FORMATS, both, f32, i64
     from oracle.tables import OPS
 
-    if not recording.interpreter("legacy"):
+    if not all(map(recording.interpreter, FORMATS)):
         pytest.skip("needs Paddle: run tests/paddle/setup_oracles.sh")
     names, cache = (
         set((test_data / "ops/paddle_tensorrt.txt").read_text().split()),
         request.config.cache.mkdir("paddle"),
     )
-    recording.record(rows := [case for case in OPS if "legacy" in case.formats], "legacy", cache)
+    # The table has the first two only beside ops that don't build. The others are the names in Paddle 3.
+    x, y = f32("n", 4, 3), i64("m", low=0, high=4)
+    rows = {
+        "legacy": [both("P.index_select(x, y, 1)", x, y), both("P.numel(x)", x)],
+        "pir": [both("x.flatten(1)", x), both("F.one_hot(x, 4)", y)],
+    }
+    rows["legacy"] += [case for case in OPS if "legacy" in case.formats]
+
+    for kind in rows:
+        recording.record(rows[kind], kind, cache)
 
     def cases():
-        for case in rows:
-            folder = recording.folder_of(case, "legacy", cache)
+        for kind, case in [(form, row) for form in rows for row in rows[form]]:
+            folder = recording.folder_of(case, kind, cache)
             if ops := recording.op_names(folder) & names:
                 model = spanning(folder / "model", [inputs for inputs, _ in recording.runs(folder)])
                 assert recording.differences(folder, rewritten(model), case.tolerance) == [], case

@@ -13,8 +13,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass, NameFixPass, OutputFixPass
 
 from graphferry import opsets
+from graphferry.backends.numpy_kernels import Segments
 from graphferry.errors import BackendError, UnsupportedError, printable
-from graphferry.graph import IR_VERSION, clone, composites, op_name, subgraphs
+from graphferry.graph import IR_VERSION, clone, composites, custom, op_name, subgraphs
 from graphferry.writers.onnx import large_weights, refer_outside, standardize
 
 _MOST_BUFFER_BYTES = 2**31  # A larger tensor is taken only as an OrtValue, which can't hold packed types.
@@ -91,7 +92,11 @@ def without_kernels(model: ir.Model) -> list[tuple[str, str, str]]:
 
     found = []
     for node in model.graph.all_nodes():
-        if subgraphs(node) or any(x is not None and x.type is None for x in node.inputs):
+        if (
+            subgraphs(node)
+            or op_name(node) == custom.NODE
+            or any(x is not None and x.type is None for x in node.inputs)
+        ):
             continue
         inputs = [x and ir.Value(name=f"x{index}", type=x.type) for index, x in enumerate(node.inputs)]
         outputs = [ir.Value(name=f"y{index}") for index in range(len(node.outputs))]
@@ -107,6 +112,9 @@ class Runner:
     """Takes and returns arrays in the graph's order. The model is left as it is."""
 
     def __init__(self, model: ir.Model, threads: int | None = None) -> None:
+        self._segments = Segments(model, lambda part: Runner(part, threads)) if custom.uses(model) else None
+        if self._segments is not None:
+            return
         source, model = model, standardize(model)
         for fix in (LiftSubgraphInitializersToMainGraphPass(), OutputFixPass(), NameFixPass()):
             fix(model)
@@ -127,12 +135,14 @@ class Runner:
             raise
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._segments is not None:
+            return self._segments.run(inputs)
         if self._session is None:
             raise BackendError("the engine is closed")
         return _run(self._session, self._outputs, dict(zip(self._inputs, inputs, strict=True)))
 
     def close(self) -> None:
-        self._session = None
+        self._session = self._segments = None
 
 
 class StockSession:

@@ -79,8 +79,8 @@ _TABLES = {
     "Region": "source:View target:View size:[i32]",
     "View": "offset strides:[i32]",
     "Levels": "scale:f32 zero:f32 low:f32=-128 high:f32=127",
-    "Attribute": "- i - key:str - - - list:List",
-    "List": "- i:[i32]",
+    "Attribute": "s:str i b:bool key:str - f:f32 tensor:Blob list:List",
+    "List": "s:[str] i:[i32] f:[f32]",
     "Names": "names:[str]",
     "Window": """pad_x pad_y kernel_x=1 kernel_y=1 stride_x=1 stride_y=1 dilate_x=1 dilate_y=1 padding:Padding group=1
         outputs inputs relu:bool relu6:bool pads:[i32] out_pads:[i32] has_output_shape:bool""",

@@ -18,6 +18,7 @@ from graphferry.graph import IR_VERSION, OPSET, OPSET_IMPORTS, op_name, shapes, 
 from graphferry.graph.composites import DECOMPOSITIONS
 from graphferry.opsets import constants, functions, schemas
 from graphferry.opsets.upgrades import SOFTMAXES
+from graphferry.readers import onnx_custom
 from graphferry.readers.onnx_weights import Weights, densify
 from graphferry.registry import Decline
 
@@ -93,7 +94,7 @@ def _convert(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     _forget_shapes(model)
     refused = _check_ops(model, imports)
     model.opset_imports.update({n.domain: imports.get(n.domain, 1) for n in model.graph.all_nodes()} | {"": version})
-    if refused := refused + _upgrade(model, rest_is_sound=not refused):
+    if refused := refused + _upgrade(model, rest_is_sound=not refused) or onnx_custom.expand(model):
         raise UnsupportedError(f"read {label}", refused)
     model.opset_imports.update(OPSET_IMPORTS)
     model.meta["declared_shapes"] = declared
@@ -223,6 +224,8 @@ def _check_ops(model: ir.Model, imports: dict[str, int]) -> list[opsets.Refusal]
         try:
             if op_name(node) in DECOMPOSITIONS:
                 _check_composite(node)
+                continue
+            if onnx_custom.definition(node):
                 continue
             if node.domain and (node.domain not in PASSED_DOMAINS or node.domain not in imports):
                 raise Decline("this op is not supported")

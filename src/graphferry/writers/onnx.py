@@ -11,7 +11,7 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 import graphferry
 from graphferry import files, opsets
 from graphferry.errors import InputError, UnsupportedError
-from graphferry.graph import OPSET, clone, composites, shapes
+from graphferry.graph import OPSET, clone, composites, custom, shapes
 from graphferry.opsets import constants
 from graphferry.writers import pooling
 
@@ -31,7 +31,7 @@ def standardize(model: ir.Model, opset: int | None = None) -> ir.Model:
     composites.expand(model)
     if opset < OPSET:
         infer_with_independent_sizes(model)
-    if refused := pooling.spell_out(model) + opsets.convert(model, opset):
+    if refused := custom.unwritable(model) + pooling.spell_out(model) + opsets.convert(model, opset):
         raise UnsupportedError(f"write opset {opset}", refused)
     constants.lift(model)
     RemoveUnusedNodesPass()(model)

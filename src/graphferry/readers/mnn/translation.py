@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from graphferry.errors import UnsupportedError
-from graphferry.graph import IR_VERSION, OPSET_IMPORTS
+from graphferry.graph import IR_VERSION, OPSET_IMPORTS, custom
 from graphferry.graph.builder import Builder
 from graphferry.mnn_format.codec import Damaged
 from graphferry.mnn_format.schema import PRODUCER, STATIC, Table
@@ -100,9 +100,8 @@ class Scope:
     def _convert(self, op: Table) -> None:
         if isinstance(op.type, int):
             raise Decline("no op of MNN 3.6 has this number")
-        if op.type == "Extra" and op.tag == "Extra" and op.main:
-            raise Decline(f"MNN's converter left {op.main.engine} op {op.main.type} untranslated; MNN can't run it")
-        converter, kind = CONVERTERS[op.type], PARAMETERS[op.type]
+        is_extra = op.type == "Extra" and op.tag == "Extra" and op.main
+        converter, kind = (_extra(op.main), "Extra") if is_extra else (CONVERTERS[op.type], PARAMETERS[op.type])
         inputs = [self.get(index) if index >= 0 else (None, "NCHW") for index in op.inputs]
         g = Context(self, op, [layout for _, layout in inputs])
         results = converter(g, op.main if op.main and op.tag == kind else Table(kind), *(x for x, _ in inputs))
@@ -120,6 +119,17 @@ class Scope:
         if reason is not None:
             self.refusals.append((self.name_of(op), str(op.type), reason))
         self.held.update(dict.fromkeys(op.outputs))
+
+
+def _extra(p: Table) -> Any:
+    """The converter for an op that MNN's own left as it was. A zero attribute is stored without its type."""
+    if (definition := custom.find(p.type, any_domain=True)) is None:
+        raise Decline(f"MNN's converter left {p.engine} op {p.type} untranslated; MNN can't run it")
+    if any(a.tensor for a in p.attributes):
+        raise Decline("it has a tensor as an attribute")
+    options = {a.key: (a.list.i or a.list.f or a.list.s) if a.list else a.s or a.f or a.b or a.i for a in p.attributes}
+    options.pop("onnx_opset_version", None)
+    return lambda g, _, *inputs: definition.apply(g, inputs, options, len(g.op.outputs))
 
 
 def _add_input(g: Context, p: Table) -> ir.Value:

@@ -5,6 +5,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from graphferry.graph import custom
 from graphferry.readers.paddle.converters import SIGNATURES, Signature
 from graphferry.readers.paddle.files import damaged
 from graphferry.readers.paddle.program import DTYPES, Block, Declared, Name, Op, Program
@@ -67,6 +68,8 @@ def _op(proto: Any, op: Any) -> Op:
     inputs = {slot.name: list(slot.variables) for slot in op.inputs}
     outputs = {slot.name: list(slot.variables) for slot in op.outputs}
     written = [name for names in outputs.values() for name in names]
+    if kind not in SIGNATURES and (definition := custom.find(op.type, any_domain=True)):
+        return _custom(op, definition, inputs, outputs)
     if (signature := SIGNATURES.get(kind)) is None:
         read = [name for names in inputs.values() for name in names]
         return Op(op.type, written[0] if written else op.type, [*read], [*written], {})
@@ -86,6 +89,20 @@ def _op(proto: Any, op: Any) -> Op:
             attributes.setdefault(name, [])  # Of several lists with one meaning, all but one are empty.
     first = results[0] if results and isinstance(results[0], str) else next(iter(written), op.type)
     return Op(kind, first, operands, results, attributes, blocks, _fault(op, signature))
+
+
+def _custom(op: Any, definition: custom.CustomOp, inputs: dict[str, list[Any]], outputs: dict[str, list[Any]]) -> Op:
+    """The file lists an op's slots by name, not in the order that the op declares them."""
+    sides, fault = [list(inputs), list(outputs)], ""
+    told = [side.split() for side in (definition.slots or "").split("->")]
+    if [*map(sorted, told)] == [*map(sorted, sides)]:
+        sides = told
+    elif max(map(len, sides)) > 1:
+        fault = f"give its custom op these slots in the right order: slots='{' -> '.join(map(' '.join, sides))}'"
+    read = [name for slot in sides[0] for name in inputs[slot] or [None]]
+    written = [name for slot in sides[1] for name in outputs[slot]]
+    attributes = {a.name: _value(_FIELDS[a.kind], getattr(a, _FIELDS[a.kind])) for a in op.attributes}
+    return Op(op.type, written[0] if written else op.type, read, written, attributes, [], fault)
 
 
 def _fault(op: Any, signature: Signature) -> str:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from graphferry.errors import ModelError, UnsupportedError, printable
-from graphferry.graph import IR_VERSION, OPSET_IMPORTS
+from graphferry.graph import IR_VERSION, OPSET_IMPORTS, custom
 from graphferry.graph.builder import Builder, fresh_name
 from graphferry.readers.paddle import inputs, ranks
 from graphferry.readers.paddle.context import Context, RankUnknown
@@ -112,6 +112,11 @@ class Scope:
 
 
 def _call(g: Context, operands: list[Any]) -> Any:
+    if g.op.type not in CONVERTERS and (op := custom.find(g.op.type.removeprefix("custom_op."), any_domain=True)):
+        # Paddle adds attributes of its own to every op.
+        options = {name: value for name, value in g.op.attributes.items() if op.takes(name)}
+        tensors = [x for operand in operands for x in (operand if isinstance(operand, list) else [operand])]
+        return tuple(op.apply(g, tensors, options, len(g.op.outputs)))
     converter = CONVERTERS[g.op.type]
 
     def convert(*values: Any) -> Any:

@@ -66,7 +66,7 @@ class Context(Builder):
     def node(self, op: str, *inputs: Any, **attributes: Any) -> Any:
         """A list stands for an int64 vector. A symbolic attribute fixes the sizes that it is made of."""
         values = [x if x is None else self.vector(x) if isinstance(x, list | tuple) else self.value(x) for x in inputs]
-        return super().node(op, *values, **{name: _fixed(x) for name, x in attributes.items()})
+        return super().node(op, *values, **{name: fixed(x) for name, x in attributes.items()})
 
     def value(self, x: Any, dtype: torch.dtype | None = None) -> Any:
         """A tensor, a number or a symbolic number as a value, of the given type if there is one."""
@@ -162,7 +162,7 @@ class Context(Builder):
         raise Decline(f"it computes {kind} of a size")
 
 
-def _fixed(x: Any) -> Any:
+def fixed(x: Any) -> Any:
     if isinstance(x, list | tuple):
-        return [*map(_fixed, x)]
+        return [*map(fixed, x)]
     return x.node.pytype(x) if isinstance(x, SYMBOLIC) else int(x) if isinstance(x, bool) else x

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from graphferry.errors import UnsupportedError
-from graphferry.graph import OPSET, attributes, clone, composites, op_name, subgraphs
+from graphferry.graph import OPSET, attributes, clone, composites, custom, op_name, subgraphs
 from graphferry.graph.editing import replace
 from graphferry.graph.folding import fold
 from graphferry.graph.shapes import infer_node
@@ -32,7 +32,7 @@ def lower(source: ir.Model) -> ir.Model:
     composites.expand(model, keep=CONVERTERS)
     infer_with_independent_sizes(model)
     _mark_images(model.graph)
-    refused: dict[ir.Node, str] = {}
+    refused = dict.fromkeys(custom.uses(model), custom.UNWRITABLE)
     ops = {node.name: node.op_type for node in source.graph.all_nodes()}
     with np.errstate(all="ignore"):
         scalars.narrow(model.graph, Context)

@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from graphferry.graph import clone, composites, op_name, shapes
+from graphferry import plugins
+from graphferry.graph import clone, composites, custom, op_name, shapes
 from graphferry.graph.editing import replace
 from graphferry.graph.shorthand import Shorthand, T
 from graphferry.opsets import constants
@@ -32,13 +33,14 @@ class _Context(Shorthand):
 
 def lower(source: ir.Model, profile: profiles.Profile) -> tuple[ir.Model, Reasons]:
     """A rewritten copy, and the reason for each node that is declined, by name."""
+    plugins.load_installed()
     model, declined = clone(source), Reasons()
     profiles.confine(graph := model.graph, profile)
     shapes.infer(model)
     with np.errstate(all="ignore"):
         scalars.narrow(graph, _Context)
     composites.expand(model, keep=CONVERTERS)
-    declined.update({name: (op, reason) for name, op, reason in pooling.spell_out(model)})
+    declined.update({name: (op, reason) for name, op, reason in custom.unwritable(model) + pooling.spell_out(model)})
     RemoveUnusedNodesPass()(model)
     for node in graph.all_nodes():
         if reason := next(filter(None, map(_type_fault, filter(None, (*node.inputs, *node.outputs)))), None):

@@ -46,6 +46,7 @@ class Emitter:
         self.sizes: dict[Int, Code] = {}
         self.forwarded: dict[Buffer, Scalar] = {}  # what this kernel itself stores to a buffer
         self.row: Scalar | None = None  # which columns of the tile an `across` covers
+        self.preamble = ""  # functions that the kernel calls
         self.scratch: Int = 0  # bytes, like the counters
         self.counters: Int = 0
         self._names: dict[str, Code] = {}
@@ -63,7 +64,7 @@ class Emitter:
             lines += ["    " * depth + self._headers[number]] if number in self._headers else []
             depth = self._depths.get(number, depth)
             lines += ["    " * depth + line for line in section]
-        return "\n".join(lines) + "\n"
+        return self.preamble + "\n".join(lines) + "\n"
 
     def line(self, text: str) -> None:
         """A statement at the end of the kernel so far."""

@@ -1,6 +1,7 @@
 """How each op becomes lazy tensors and kernels. Importing the modules fills the registry."""
 
 from graphferry.backends.cuda.ops import (  # noqa: F401
+    custom,
     derived,
     elementwise,
     indexing,
