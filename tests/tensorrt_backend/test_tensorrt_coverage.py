@@ -13,6 +13,7 @@ from tensorrt_checks import rewritten, spanning
 
 import graphferry as gf
 from graphferry.mnn_format.codec import decode
+from graphferry.mnn_format.schema import Table
 
 sys.path += [str(Path(__file__).parents[1] / name) for name in ("paddle", "mnn")]
 pytest.importorskip("tensorrt_rtx")
@@ -73,6 +74,11 @@ def test_paddle(test_data, tmp_path, request):
     assert unbuilt(names, cases(), tmp_path) == {"multiclass_nms", "multiclass_nms3", "roi_align"}
 
 
+def batch_product(n):
+    inputs = n.input(n.normal(2, 3, 4)), n.input(n.normal(2, 5, 4))
+    return [n.BatchMatMul(*inputs, main=Table("BatchMatMul", transpose_b=True))]
+
+
 def test_mnn(test_data, tmp_path):
     import mnn_expressions
     import mnn_nets
@@ -90,7 +96,7 @@ def test_mnn(test_data, tmp_path):
         for name in mnn_expressions.GRAPHS:
             mnn_oracle.build(name, path)
             yield [{"x": f32(*mnn_expressions.SHAPE)}]
-        for write in mnn_nets.NETS:
+        for write in (*mnn_nets.NETS, batch_product):
             (net := mnn_nets.Net()).save(path, *write(net))
             yield [net.feed]
 
