@@ -71,7 +71,7 @@ def test_on_cuda(shard, cuda):
     check_shard("cuda", shard)
 
 
-@pytest.mark.filterwarnings("ignore:OpenVINO is not exact")
+@pytest.mark.filterwarnings("ignore:OpenVINO is not exact", "error:OpenVINO gets")
 @pytest.mark.parametrize("shard", SHARDS)
 def test_on_openvino(shard):
     check_shard("openvino", shard)

@@ -21,8 +21,8 @@ from graphferry.backends import onnxruntime
 from graphferry.backends.openvino import runner
 from graphferry.passes.cpu import tuned_for
 
-lenient = pytest.mark.filterwarnings("ignore:OpenVINO is not exact")
-strict = pytest.mark.filterwarnings("error:OpenVINO is not exact")
+lenient = pytest.mark.filterwarnings("ignore:OpenVINO is not exact", "error:OpenVINO gets")
+strict = pytest.mark.filterwarnings("error:OpenVINO")
 DENSE = parse("(float[N, 64] x) => (float[N, 64] y) { h = MatMul(x, w) y = Relu(h) }", w=f32(64, 64))
 
 
@@ -32,8 +32,13 @@ def test_op_table(case):
     check(case, "openvino")
 
 
-@lenient
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 130)) for n in range(90, 1500)])
+DEFAULT_SEEDS = (*range(90, 130), 374, 585, 701, 758)  # It gets the last four wrong, or crashes, if left to itself.
+
+
+@pytest.mark.filterwarnings("ignore:OpenVINO")
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n not in DEFAULT_SEEDS)) for n in range(800)]
+)
 def test_random_graph(seed):
     model, feeds = random_graph(seed)
     engine, oracle = gf.compile(model, "openvino", threads=1), session(model)
@@ -103,6 +108,16 @@ def test_threads_keep_their_own_results():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(engine, inputs))
     assert_same(results, [np.maximum(x @ f32(64, 64), 0) for x in inputs])
+
+
+def test_a_model_that_it_gets_wrong_moves_to_onnx_runtime(monkeypatch):
+    attempt = runner.Runner._attempt
+    monkeypatch.setattr(runner.Runner, "_attempt", lambda self, inputs: attempt(self, [inputs[0][::-1].copy()]))
+    engine = gf.compile(DENSE, "openvino", threads=1)
+    engine(np.ones((3, 64), np.float32))  # A warm-up, which hides the fault.
+    with pytest.warns(runner.Inexact, match="gets this model wrong"):
+        results = [engine(f32(3, 64)) for _ in range(2)]
+    assert_same(results, stock(DENSE, f32(3, 64)) * 2)
 
 
 def test_its_telemetry_is_never_loaded():

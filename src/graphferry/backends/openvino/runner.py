@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, OutputFixPass
 
+from graphferry.accuracy import TOLERANCES, compare
 from graphferry.backends import onnxruntime
 from graphferry.backends.openvino.support import INT32, watch
 from graphferry.errors import BackendError, printable
@@ -22,8 +23,10 @@ _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",
     "EXECUTION_MODE_HINT": "ACCURACY",
     "INFERENCE_PRECISION_HINT": "f32",  # The default is bfloat16 where the CPU has it.
+    "SNIPPETS_MODE": "DISABLE",  # Its generator of fused kernels crashes on some graphs, and gains little.
     "ENABLE_CPU_PINNING": False,  # Several processes would all be pinned to the same cores.
 }
+_MOST_CHECKS = 20
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -74,6 +77,7 @@ class Runner:
         if sum(tensor.nbytes for _, tensor in large_weights(model.graphs())) > MAX_INLINE_BYTES:
             raise BackendError(f"the openvino backend takes up to {MAX_INLINE_BYTES / 1e9} GB of weights")
         self._source, self._threads, self._count = model, threads, len(model.graph.outputs)
+        self._checks, self._wrong = _MOST_CHECKS, False
         shapes.infer(model := clone(model))
         self._watched = watch(model.graph)
         model = standardize(model)
@@ -98,10 +102,28 @@ class Runner:
         return onnxruntime.Runner(self._source, self._threads)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._wrong:
+            return self._stand_in.run(inputs)
         results = self._attempt(inputs)
         if results is None:
             results = self._stand_in.run(inputs)  # If the inputs are at fault, this says so by the node's name.
             warnings.warn("OpenVINO is not exact on these inputs, so ONNX Runtime ran them", Inexact, stacklevel=2)
+        elif self._checks:
+            results = self._checked(inputs, results)
+        return results
+
+    def _checked(self, inputs: Sequence[np.ndarray], results: list[np.ndarray]) -> list[np.ndarray]:
+        """OpenVINO's own rewrites get a few graphs wrong. A blank input may hide that, so it leaves the check open."""
+        wanted = self._stand_in.run(inputs)
+        verdicts = [compare(got, want, TOLERANCES["fp32"]) for got, want in zip(results, wanted, strict=True)]
+        if failed := [verdict.reason for verdict in verdicts if verdict.status == "failed"]:
+            self._wrong = True
+            warnings.warn(f"OpenVINO gets this model wrong ({failed[0]}); using ONNX Runtime", Inexact, stacklevel=3)
+            return wanted
+        telling = any(verdicts) and any(x.min() != x.max() for x in inputs)
+        self._checks = 0 if telling else max(self._checks - 1, 0)
+        if not self._checks:
+            self.__dict__.pop("_stand_in", None)  # It holds a copy of the weights.
         return results
 
     def _attempt(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:

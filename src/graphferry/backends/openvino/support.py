@@ -56,12 +56,9 @@ def check(node: ir.Node) -> None:
             raise Decline("a constant needs more than 32 bits")
     if op != "Split" and any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         raise Decline("only its first output is supported")
-    if (
-        op in ("Add", "Div", "Mul", "Sub")
-        and not any(v.shape for v in values[:2] if constant(v) is None)
-        and values[2].shape
-    ):
-        raise Decline("OpenVINO may lose the axes that a constant adds to a scalar")
+    ranks = [len(value.shape or ()) for value in values if constant(value) is None]
+    if op in ("Add", "Div", "Mul", "Pow", "Sub") and ranks[-1] > max(ranks[:-1], default=0):
+        raise Decline("OpenVINO may lose the axes that a constant adds")
     if op in _FIXED_FROM and any(x is not None and constant(x) is None for x in node.inputs[_FIXED_FROM[op] :]):
         raise Decline("its options must be constants")
     if op in _LIMITS and not _LIMITS[op](*node.inputs, **attributes(node)):
