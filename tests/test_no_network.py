@@ -20,7 +20,7 @@ SYSTEM_CALLS = {"x86_64": (317, 41), "aarch64": (277, 198)}  # seccomp, socket
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or platform.machine() not in SYSTEM_CALLS, reason="needs Linux")
 
 EVERYTHING = """
-import shutil, sys
+import importlib.util, sys
 from graphferry.cli import main
 from graphferry.compiling import BACKENDS
 
@@ -28,7 +28,9 @@ digits = sys.argv[1]
 given = ["--input", f"{digits}/inputs.npz"]
 assert main(["convert", digits, "m.onnx", *given]) == main(["inspect", "m.onnx"]) == 0
 assert main(["convert", digits, "m.mnn", *given]) == main(["verify", "m.mnn", *given]) == 0
-for backend in BACKENDS:
+if importlib.util.find_spec("tensorrt_rtx"):
+    assert main(["convert", digits, "m.plan", *given]) == 0
+for backend in set(BACKENDS) - {"tensorrt"}:
     assert main(["convert", digits, "m.gfe", "--backend", backend, *given]) == 0
     assert main(["run", "m.gfe", "--output", "out.npz", *given]) == 0
 assert main(["bench", "m.onnx", "--runs", "1", "--html", "speed.html"]) == 0

@@ -14,8 +14,9 @@ from graphferry.errors import UnsupportedError
 from graphferry.graph import clone, composites, subgraphs
 from graphferry.partition import Part, as_model, operands, partition
 from graphferry.passes.cpu import tuned_for
-from graphferry.program import Program, Segment, Step
+from graphferry.program import Program, Resident, Segment, Step
 from graphferry.registry import Decline
+from graphferry.writers.tensorrt import Profile, profiles
 
 
 def on_cpu(model: ir.Model, threads: int | None) -> Program:
@@ -75,13 +76,10 @@ def on_mnn(model: ir.Model, threads: int | None) -> Program:
     wide: set[ir.Value] = set()
 
     def check(node: ir.Node) -> None:
-        reason = next((refused[n.name] for n in (node, *inner_nodes(node)) if n.name in refused), None)
+        reason = _refusal(node, refused)
         if reason or not wide.isdisjoint(operands(node)):
             wide.update(y for y in node.outputs if y.dtype == ir.DataType.INT64)
             raise Decline(reason or "it reads an int64 that may not fit MNN's 32 bits")
-
-    def inner_nodes(node: ir.Node) -> list[ir.Node]:
-        return [inner for graph in subgraphs(node) for inner in graph.all_nodes()]
 
     while True:
         parts = partition(model.graph, check, lambda nodes: ((), {}))
@@ -91,6 +89,64 @@ def on_mnn(model: ir.Model, threads: int | None) -> Program:
             if all(name in refused for name, _, _ in error.nodes):
                 raise
             refused.update({name: reason for name, _, reason in reversed(error.nodes)})
+
+
+def on_tensorrt(
+    model: ir.Model, profile: Profile, device: Any, threads: int | None, precision: str, kept: Collection[str] = ()
+) -> Program:
+    """What TensorRT refuses runs on the cuda backend, and so does what has sizes that no profile could give."""
+    from graphferry.backends import tensorrt
+    from graphferry.passes.fp16 import to_float16
+
+    runtime, model = tensorrt.runtime(device), clone(model)
+    if precision == "fp16":
+        to_float16(model, kept)
+    profile, refused = profiles.derive(model, profile), dict[str | None, str]()
+
+    def check(node: ir.Node) -> None:
+        values = [*operands(node), *(y for y in node.outputs if y.uses() or y.is_graph_output())]
+        if reason := _refusal(node, refused):
+            raise Decline(reason)
+        if not all(x.is_initializer() or x.name in profile.sizes for x in values):
+            raise Decline("its sizes don't follow from those of the model's inputs")
+
+    def program(part: Part) -> Program:
+        if part.reasons:
+            return on_gpu(as_model(model, part), device, threads, "tf32" if precision == "tf32" else "fp32")
+        runner = tensorrt.Runner(as_model(model, part), profile, device, runtime, precision == "tf32")
+        results = [len(part.inputs) + n for n in range(len(part.outputs))]
+        segment = Segment("tensorrt", list(dict.fromkeys(node.name or "" for node in part.nodes)))
+        return Program([Step(segment, runner, list(range(len(part.inputs))), results)], results)
+
+    while True:
+        parts = partition(model.graph, check, lambda nodes: ((), {}))
+        try:
+            return Resident(*_joined(model, parts, [*map(program, parts)]), precision, sorted(kept), device.ordinal)
+        except UnsupportedError as error:
+            if all(name in refused for name, _, _ in error.nodes):
+                raise
+            refused.update({name: reason for name, _, reason in error.nodes})
+
+
+def _refusal(node: ir.Node, refused: dict[str | None, str]) -> str | None:
+    nodes = [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
+    return next((refused[n.name] for n in nodes if n.name in refused), None)
+
+
+def _joined(model: ir.Model, parts: list[Part], programs: list[Program]) -> tuple[list[Step], list[int]]:
+    """The steps of each part's own program, numbered as one."""
+    numbers = {value: number for number, value in enumerate(model.graph.inputs)}
+    fresh, steps = itertools.count(len(numbers)), []
+    for part, program in zip(parts, programs, strict=True):
+        local = {number: numbers[value] for number, value in enumerate(part.inputs)}
+        reasons = {node.name or "": f"{node.op_type}: {why}" for node, why in part.reasons.items()}
+        for step in program.steps:
+            local |= {number: next(fresh) for number in step.outputs}
+            own = {name: reasons[name] for name in step.segment.nodes if name in reasons} | step.segment.reasons
+            segment = Segment(step.segment.backend, step.segment.nodes, own)
+            steps.append(Step(segment, step.runner, [local[n] for n in step.inputs], [local[n] for n in step.outputs]))
+        numbers.update(zip(part.outputs, [local[n] for n in program.outputs], strict=True))
+    return steps, [numbers[value] for value in model.graph.outputs]
 
 
 def _steps(

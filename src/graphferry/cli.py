@@ -40,7 +40,11 @@ def _parser() -> argparse.ArgumentParser:
             image("--std", metavar="R,G,B", help="then divides each channel (default: 1)")
             image("--bgr", action="store_true", help="blue first, also in --mean and --std")
         if takes_model and runs:
-            add("--backend", default="auto", help="cuda, onnxruntime, openvino, mnn or auto (default: the fastest)")
+            add(
+                "--backend",
+                default="auto",
+                help="cuda, tensorrt, onnxruntime, openvino, mnn or auto (default: the fastest)",
+            )
             add("--precision", default="fp32", choices=precisions, help="default: fp32")
             add("--device", type=_whole(0), default=0, metavar="N", help="the GPU's number (default: 0)")
             add("--threads", type=_whole(1), metavar="N", help="CPU threads (default: one for each core)")

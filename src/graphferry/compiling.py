@@ -15,11 +15,13 @@ from graphferry.backends.cuda.runtime.devices import open_device
 from graphferry.engine import Engine
 from graphferry.errors import BackendError, InputError
 from graphferry.files import StrPath
+from graphferry.graph import RANDOM_OPS
 from graphferry.model import Example, Model, load
 from graphferry.passes.ranges import overflowing
 from graphferry.program import Program
+from graphferry.writers import tensorrt
 
-BACKENDS = ("auto", "cuda", *choosing.BUILDERS)
+BACKENDS = ("auto", "cuda", "tensorrt", *choosing.BUILDERS)
 PRECISIONS = ("fp16", "tf32", "fp32")  # a precision that fails its check gives way to the next
 MOST_CHECKS = 4  # inputs whose outputs say nothing leave the check open, but not for ever
 MOST_WARM_UPS = 100  # likewise for blank inputs, of which only the first costs a run on the CPU
@@ -48,12 +50,14 @@ def compile(
         raise InputError(f"device must be 0 or more, and threads 1 or more; got {device!r} and {threads!r}")
     if backend == "mnn" and not mnn.is_installed():
         raise BackendError("the mnn backend needs the mnn extra: pip install '.[mnn]' in a clone")
-    gpu = _gpu_for(backend, device)
-    source = Source(load(model, example, shapes), backend, gpu, threads)
+    if backend == "tensorrt":
+        tensorrt.api.library()
+    gpu = _gpu_for("cuda" if backend == "tensorrt" else backend, device)
+    source = (TensorRTSource if backend == "tensorrt" else Source)(load(model, example, shapes), backend, gpu, threads)
     if gpu is None:
         backend, program = choosing.cpu_program(source.model, backend, threads)
     else:
-        program, source.unchecked = source.assemble(precision), precision != "fp32"
+        program, source.unchecked = source.assemble(precision), precision != "fp32" or backend == "tensorrt"
         if source.model.example is not None:
             inputs = [source.model.example[spec.name] for spec in source.model.inputs]
             program = source.check(program, inputs) if source.unchecked else program
@@ -61,7 +65,8 @@ def compile(
             program.release_staging()
         elif not source.unchecked:
             source.prebuild(program, {})
-    return Engine(source.model.inputs, source.model.outputs, "cuda" if gpu else backend, program, source)
+    backend = "cuda" if backend == "auto" else backend
+    return Engine(source.model.inputs, source.model.outputs, backend, program, source)
 
 
 def _gpu_for(backend: str, ordinal: int) -> Any:
@@ -78,6 +83,10 @@ def _gpu_for(backend: str, ordinal: int) -> Any:
 
         helper.start()  # It loads Triton while the model is read.
     return gpu
+
+
+def _is_blank(inputs: list[np.ndarray]) -> bool:
+    return any(x.size > 1 for x in inputs) and all((x.ravel() == x.flat[:1]).all() for x in inputs)
 
 
 def _tipped(got: np.ndarray, want: np.ndarray, scored: bool) -> bool:
@@ -108,7 +117,7 @@ class Source:
 
     def check(self, program: Program, inputs: list[np.ndarray]) -> Program:
         """A program that is within its precision's tolerance on this input."""
-        blank = any(x.size > 1 for x in inputs) and all((x.ravel() == x.flat[:1]).all() for x in inputs)
+        blank = _is_blank(inputs)
         if blank and self._checks:
             self._warm_ups += 1
             self.unchecked = self._warm_ups < MOST_WARM_UPS
@@ -125,17 +134,7 @@ class Source:
         if program.precision == "fp16" and (risky := overflowing(self.model.graph, on_cpu)) - set(program.kept):
             program = self.assemble("fp16", risky | set(program.kept))
         while program.precision != "fp32":
-            tolerance = accuracy.TOLERANCES[program.precision]
-            scored = any(spec.dtype.kind == "f" for spec in self.model.outputs)
-            results = {
-                spec.name: accuracy.compare(got, got if _tipped(got, want, scored) else want, tolerance)
-                for spec, got, want in zip(self.model.outputs, program.run(inputs), wanted, strict=True)
-                if isinstance(want, np.ndarray)
-            }
-            failed = [f"{name!r}: {result.reason}" for name, result in results.items() if result.status == "failed"]
-            if not failed:
-                self._checks += 1
-                self.unchecked = (blank or not any(results.values())) and self._checks < MOST_CHECKS
+            if not (failed := self.failures(program, inputs, wanted)):
                 return program
             higher = PRECISIONS[PRECISIONS.index(program.precision) + 1]
             warnings.warn(
@@ -145,6 +144,21 @@ class Source:
         self.unchecked = False
         return program
 
+    def failures(self, program: Program, inputs: list[np.ndarray], wanted: list[Any]) -> list[str]:
+        """The outputs that are out of tolerance. If none is, that counts as a check."""
+        tolerance = accuracy.TOLERANCES[program.precision]
+        scored = any(spec.dtype.kind == "f" for spec in self.model.outputs)
+        results = {
+            spec.name: accuracy.compare(got, got if _tipped(got, want, scored) else want, tolerance)
+            for spec, got, want in zip(self.model.outputs, program.run(inputs), wanted, strict=True)
+            if isinstance(want, np.ndarray)
+        }
+        failed = [f"{name!r}: {result.reason}" for name, result in results.items() if result.status == "failed"]
+        if not failed:
+            self._checks += 1
+            self.unchecked = (_is_blank(inputs) or not any(results.values())) and self._checks < MOST_CHECKS
+        return failed
+
     def save(self, engine: Engine, program: Program, path: StrPath) -> None:
         if self.unchecked and not self._checks:
             raise InputError(
@@ -153,3 +167,24 @@ class Source:
         if not engine.compiles:
             self.prebuild(program, self.model.shapes)
         engine_file.write(path, engine, program, self.backend, self.model.save, self.model.sources)
+
+
+class TensorRTSource(Source):
+    """Even fp32 is checked against the CPU."""
+
+    def assemble(self, precision: str, kept: Collection[str] = ()) -> Program:
+        return assembling.on_tensorrt(self.model.graph, self.model.profile(), self.gpu, self.threads, precision, kept)
+
+    def check(self, program: Program, inputs: list[np.ndarray]) -> Program:
+        if any(node.op_type.startswith(RANDOM_OPS) for node in self.model.graph.graph.all_nodes()):
+            self.unchecked = False  # Its outputs differ from run to run.
+            return program
+        if program.precision != "fp32" and (program := super().check(program, inputs)).precision != "fp32":
+            return program
+        self.unchecked = True
+        if failed := self.failures(program, inputs, onnxruntime.Runner(self.model.graph, self.threads).run(inputs)):
+            raise BackendError(f"TensorRT's outputs differ from the CPU's ({failed[0]}); use the cuda backend")
+        return program
+
+    def save(self, engine: Engine, program: Program, path: StrPath) -> None:
+        raise InputError("a tensorrt engine is cached, not saved; for a file, save its model as .plan")

@@ -9,7 +9,7 @@ import numpy as np
 from graphferry.backends.cuda.runtime.arrays import Caller, GpuArray, caller_of, to_host
 from graphferry.errors import BackendError, InputError
 from graphferry.files import StrPath
-from graphferry.program import Placement, Program
+from graphferry.program import ON_GPU, Placement, Program
 from graphferry.signature import TensorSpec
 
 
@@ -132,7 +132,7 @@ class Engine:
     def _run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None) -> list[Any]:
         arrays, caller = self._accepted(inputs)
         targets, caller = ([], caller) if out is None else self._targets(out, caller)
-        if self.backend != "cuda":
+        if self.backend not in ON_GPU:
             results = self.program.run(arrays, caller)
         else:
             with self._lock:

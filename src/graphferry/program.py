@@ -7,6 +7,8 @@ from typing import Any
 from graphferry.backends.cuda.runtime.arrays import Caller, GpuArray, to_host
 from graphferry.errors import printable
 
+ON_GPU = ("cuda", "tensorrt")
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -67,7 +69,7 @@ class Program:
         values = dict(enumerate(inputs))
         for step in self.steps:
             arguments = [values[number] for number in step.inputs]
-            if step.segment.backend == "cuda":
+            if step.segment.backend in ON_GPU:
                 results = step.runner.run(arguments, caller)
             else:
                 arguments = [to_host(x, caller) for x in arguments]
@@ -76,3 +78,16 @@ class Program:
                 results = step.runner.run(arguments)
             values.update(zip(step.outputs, results, strict=True))
         return values
+
+
+@dataclass
+class Resident(Program):
+    """Keeps the values between its segments on the GPU, even if the inputs come from the host."""
+
+    device: int = 0
+
+    def run(
+        self, inputs: Sequence[Any], caller: Caller | None = None, out: Sequence[GpuArray | None] = ()
+    ) -> list[Any]:
+        results = super().run(inputs, caller or Caller(self.device), out)
+        return results if caller else [to_host(y, None) for y in results]

@@ -22,7 +22,7 @@ from graphferry.choosing import BUILDERS
 from graphferry.divergence import Layer, Search, Side
 from graphferry.errors import BackendError, Error, InputError, printable
 from graphferry.examples import Arrays, Example, check_example, describe, inputs_line, run_on_generated
-from graphferry.graph import clone, subgraphs
+from graphferry.graph import RANDOM_OPS, clone, subgraphs
 from graphferry.model import Model, load
 from graphferry.opening import is_engine_file, open_engine
 from graphferry.passes.ranges import overflowing
@@ -30,7 +30,6 @@ from graphferry.passes.ranges import overflowing
 Run = Callable[[Arrays], Arrays]
 
 _ROUNDING = {"fp32": 2.0**-21, "tf32": 2.0**-11, "fp16": 2.0**-11}  # For fp32, a few roundings' worth.
-_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 _FEWEST_ALIKE = 16  # Fewer equal elements than this may well be a shape or a count.
 
 
@@ -302,7 +301,7 @@ def _random_outputs(graph: ir.Graph) -> list[str]:
     random: set[ir.Value | None] = set()
     for node in graph:
         inner = [node, *(n for body in subgraphs(node) for n in body.all_nodes())]
-        if any(n.op_type.startswith(_RANDOM_OPS) or not random.isdisjoint(n.inputs) for n in inner):
+        if any(n.op_type.startswith(RANDOM_OPS) or not random.isdisjoint(n.inputs) for n in inner):
             random.update(node.outputs)
     return [value.name or "" for value in graph.outputs if value in random]
 

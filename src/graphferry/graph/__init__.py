@@ -12,6 +12,7 @@ OPSET = 21
 IR_VERSION = 10
 DOMAIN = "graphferry"
 OPSET_IMPORTS = {"": OPSET, DOMAIN: 1}
+RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")  # how their names start
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:

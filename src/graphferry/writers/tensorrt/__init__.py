@@ -1,5 +1,7 @@
 """Builds TensorRT plans. NVIDIA's ONNX parser takes the standard ops, after `CONVERTERS` have rewritten the rest."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from graphferry.errors import UnsupportedError
@@ -13,13 +15,13 @@ __all__ = ["CONVERTERS", "SUFFIXES", "Profile", "build", "lower", "profiles"]
 SUFFIXES = (".plan", ".engine", ".trt")
 
 
-def build(source: ir.Model, profile: Profile, tf32: bool = False) -> bytes:
+def build(source: ir.Model, profile: Profile, tf32: bool = False, builder: Callable[..., bytes] = api.build) -> bytes:
     """One plan for the whole model, or an error that names every node in its way."""
     action = f"build a plan with {api.version()}"
     model, declined = lower(source, profile)
     try:
         if not declined:
-            return api.build(model, profile, tf32)
+            return builder(model, profile, tf32)
         declined = blame.each_alone(model, profile, declined)
     except api.Rejected as error:
         if not (declined := blame.each_alone(model, profile, error.nodes)):

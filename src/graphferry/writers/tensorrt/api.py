@@ -68,6 +68,11 @@ def logger(trt: Any) -> Any:
     return Logger()
 
 
+def said() -> str:
+    """The errors that TensorRT has logged since this was last asked."""
+    return _tidy(logger(library()).take())
+
+
 def _tidy(message: str) -> str:
     return printable(" ".join((_NOISE.sub("", message).strip() or message).split()))[:600] or "it gave no reason"
 
@@ -83,7 +88,7 @@ def build(model: ir.Model, profile: Profile | None, tf32: bool = False) -> bytes
     try:
         builder = trt.Builder(log)
     except (TypeError, RuntimeError) as error:
-        raise BackendError(f"{version()} cannot start; it needs a GPU that it supports: {log.take()}") from error
+        raise BackendError(f"{version()} cannot start; it needs a GPU that it supports: {said()}") from error
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, log)
 
@@ -95,10 +100,10 @@ def build(model: ir.Model, profile: Profile | None, tf32: bool = False) -> bytes
         if not parser.parse_from_file(str(path)):
             nodes: Reasons = {}
             for fault in map(parser.get_error, range(parser.num_errors)):
-                said = f"it has no {fault.node_operator()}" if fault.desc() == "false" else _tidy(fault.desc())
-                nodes = named(fault.node_name(), f"TensorRT's parser: {said}") | nodes
-            said = _tidy(parser.get_error(0).desc() if parser.num_errors else log.take())
-            raise Rejected(f"TensorRT's parser: {said}", nodes)
+                words = f"it has no {fault.node_operator()}" if fault.desc() == "false" else _tidy(fault.desc())
+                nodes = named(fault.node_name(), f"TensorRT's parser: {words}") | nodes
+            words = _tidy(parser.get_error(0).desc() if parser.num_errors else log.take())
+            raise Rejected(f"TensorRT's parser: {words}", nodes)
         if profile is None:
             return b""
         config = builder.create_builder_config()
@@ -112,7 +117,7 @@ def build(model: ir.Model, profile: Profile | None, tf32: bool = False) -> bytes
                 limits.set_shape(x.name, *profile.sizes[x.name])
         config.add_optimization_profile(limits)
         if (plan := builder.build_serialized_network(network, config)) is None:
-            reason = f"TensorRT's builder: {_tidy(said := log.take())}"
+            reason = f"TensorRT's builder: {_tidy(words := log.take())}"
             # A ForeignNode is a fused run of nodes, named after its first and last.
-            raise Rejected(reason, {} if "ForeignNode" in said else named(said, reason))
+            raise Rejected(reason, {} if "ForeignNode" in words else named(words, reason))
         return bytes(plan)
