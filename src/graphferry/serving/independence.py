@@ -18,7 +18,7 @@ def check_rows(engine: Engine, example: Arrays, max_batch: int) -> None:
     try:
         _check(engine, example, max_batch)
     except Error as error:
-        raise InputError(f"this model's requests can't be batched: {error}") from error
+        raise InputError(f"this model's rows can't be batched: {error}") from error
 
 
 def _check(engine: Engine, example: Arrays, max_batch: int) -> None:
