@@ -38,6 +38,7 @@ MORE = [
     Case("python's rounding", lambda g, x: g.Cast(g.Mul(g.Cast(g.Size(x), to=11), np.float64(0.7)), to=7), f(N, 30)),
     Case("uint8 image", lambda g, x: g.Div(g.Cast(g.Transpose(x), to=1), 255.0), BYTES),
     Case("uint8 result", lambda g, x: [g.BitwiseNot(x), g.Mul(x, x), g.Gather(x, [-1, 0], axis=1)], BYTES),
+    Case("uint8 pool", lambda g, x: g.MaxPool(g.Unsqueeze(x, [1]), kernel_shape=[3], pads=[1, 1]), BYTES),
     Case("uint32 inside", lambda g, x: g.Cast(g.BitwiseNot(g.Cast(x, to=12)), to=7), ints(0, 2**32, N, 3)),
     Case("top of int32", lambda g, x: g.TopK(x, [2], outputs=2), given([[4, -7, 9, 1]], np.int32)),
     Case("argmax of a vector", lambda g, x: [g.ArgMax(x), g.ArgMin(x, keepdims=0)], f(9)),
@@ -190,6 +191,17 @@ def test_node_that_fails_only_with_a_range_is_named(tmp_path):
     with pytest.raises(gf.UnsupportedError) as caught:
         gf.load(parse(graph), f32(1, 3), {"x": "1:4x3"}).save(tmp_path / "m.plan")
     assert [name for name, _, _ in caught.value.nodes] == ["squeezed"]
+
+
+def test_op_that_depends_on_the_width_of_its_integers_is_refused(tmp_path):
+    source = parse(
+        """(uint8[1, 1, 2, 2] x) => (uint8[1, 1, 4, 4] larger, int32[1, 1, 2, 2] product) {
+            larger = Resize<mode = "linear">(x, , scales) product = MatMulInteger(x, x) }""",
+        scales=np.float32([1, 1, 2, 2]),
+    )
+    with pytest.raises(gf.UnsupportedError, match="narrow integers") as caught:
+        gf.load(source).save(tmp_path / "m.plan")
+    assert {name for name, _, _ in caught.value.nodes} == {"larger", "product"}
 
 
 def test_loop_whose_gathered_length_tensorrt_gets_wrong_is_refused(tmp_path):

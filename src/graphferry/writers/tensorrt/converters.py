@@ -217,7 +217,11 @@ def conv_transpose(g: Shorthand, node: Node) -> Value | None:
 def pool(g: Shorthand, node: Node) -> Value | None:
     """A dilated window is taken tap by tap, one axis after another."""
     [x], options = _inputs(node, 1), attributes(node)
-    if max(options.get("dilations", [1])) == 1 or any(map(_is_used, node.outputs[1:])):
+    if any(map(_is_used, node.outputs[1:])):
+        return None
+    if not is_float(x):  # These were bytes.
+        return g.cast(g.node(node.op_type, g.cast(x, T.FLOAT), **options), x.dtype)
+    if max(options.get("dilations", [1])) == 1:
         return None
     if options.get("ceil_mode") or options.get("auto_pad", "NOTSET").startswith("SAME"):
         raise Decline("TensorRT has no dilated pooling with this padding")
@@ -232,7 +236,7 @@ def pool(g: Shorthand, node: Node) -> Value | None:
         return y
 
     if largest:
-        return pooled(x, -np.inf if is_float(x) else np.iinfo(np.int32).min)
+        return pooled(x, -np.inf)
     ones = g.full([1, 1, *g.sizes(x, 2)], 1, T.FLOAT)
     return g.cast(g.Div(pooled(g.cast(x, T.FLOAT), 0), pooled(ones, options.get("count_include_pad", 0))), x.dtype)
 

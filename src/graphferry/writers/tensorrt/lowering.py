@@ -45,6 +45,8 @@ def lower(source: ir.Model, profile: profiles.Profile) -> tuple[ir.Model, Reason
     for node in graph.all_nodes():
         if reason := next(filter(None, map(_type_fault, filter(None, (*node.inputs, *node.outputs)))), None):
             declined[node.name or ""] = node.op_type, reason
+        elif narrow.cannot_widen(node) and op_name(node) not in CONVERTERS:
+            declined.setdefault(node.name or "", (node.op_type, "TensorRT has no form of it for narrow integers"))
     _separate_outputs(graph)
     with np.errstate(all="ignore"):
         _convert(model, QUANTIZERS, declined)

@@ -12,9 +12,17 @@ from graphferry.graph.shorthand import Shorthand, T
 
 WIDER = dict.fromkeys((T.INT8, T.UINT8, T.INT16, T.UINT16), T.INT32) | {T.UINT32: T.INT64}
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_BY_WIDTH = ("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
 _OVERFLOWING = {"Abs", "Add", "BitShift", "BitwiseNot", "Cast", "CumSum", "Div", "Einsum", "MatMul", "Mul", "Neg"}
 _OVERFLOWING |= {"Pow", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare", "Sub", "Sum"}
 _OVERFLOWING |= {"ScatterElements", "ScatterND"}
+
+
+def cannot_widen(node: ir.Node) -> bool:
+    """Whether the op's meaning may depend on the width of a narrow tensor that it handles."""
+    interpolates = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
+    depends = bool(node.domain) or node.op_type in _BY_WIDTH or interpolates
+    return depends and any(x is not None and x.dtype in WIDER for x in (*node.inputs, *node.outputs))
 
 
 def widen(model: ir.Model) -> None:
