@@ -30,7 +30,7 @@ zeros_like"""
 NAMES = _OTHERS.split() + [f"nn.functional.{name}" for name in _FUNCTIONAL.split()]
 MOST_SAMPLES = 60  # for one op and type; max_pool2d has 1,440
 TYPES = (torch.float32, torch.int64, torch.bool)
-REFUSED = "supported only on floats|updates its running statistics|applies dropout"
+REFUSED = "supported only on floats|updates its running statistics|applies dropout|needs aten::_linalg_svd"
 ROUTES = {"module": lambda module, *_: module, "TorchScript": traced_file, ".pt2": exported_file}
 
 

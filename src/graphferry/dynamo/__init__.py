@@ -53,21 +53,21 @@ class CompiledGraph:
         self.weights = [n for n, x in enumerate(example) if isinstance(x, torch.nn.Parameter) or is_static(x)]
         self.settings = [n for n, node in enumerate(nodes) if _is_setting(node) and n not in self.weights]
         self.engines: list[tuple[dict[int, Any], _Engine]] = []
-        self._current: _Engine | None = None
+        self._current: tuple[_Engine, Watch] | None = None
 
     def run(self, *arguments: Any) -> Sequence[Any]:
-        if (engine := self._current) is None or not engine.fits(arguments):
+        if (current := self._current) is None or not current[0].fits(arguments, current[1]):
             with _building:
-                engine = self._current = self._engine_for(arguments)
-        results = engine.run(arguments)
+                current = self._current = self._engine_for(arguments)
+        results = current[0].run(arguments)
         if self.aliases:
             self.aliases.restore(arguments, results)
         return _NoGradient.apply(torch.empty(0, requires_grad=True), results) if self.needs_gradient else results
 
-    def _engine_for(self, arguments: Sequence[Any]) -> "_Engine":
+    def _engine_for(self, arguments: Sequence[Any]) -> "tuple[_Engine, Watch]":
         self._release([place for place in self.weights if not can_watch(arguments[place])])
-        watch = Watch()
-        contents = dict(zip(self.weights, watch.contents([arguments[n] for n in self.weights]), strict=True))
+        watch = Watch([arguments[place] for place in self.weights])
+        contents: dict[int, Any] = dict(zip(self.weights, watch.contents, strict=True))
         contents |= {place: arguments[place].item().hex() for place in self.settings}
         engine = next((engine for held, engine in self.engines if held == contents), None)
         if engine is None and len(self.engines) == _MOST_ENGINES:
@@ -82,8 +82,7 @@ class CompiledGraph:
                     raise
                 self._release(buffers)
                 return self._engine_for(arguments)
-        engine.watch = watch
-        return engine
+        return engine, watch
 
     def _release(self, places: Sequence[int]) -> None:
         """Makes these arguments inputs of the engine."""
@@ -93,8 +92,6 @@ class CompiledGraph:
 
 
 class _Engine:
-    watch: Watch
-
     def __init__(self, compiled: CompiledGraph, arguments: Sequence[Any]) -> None:
         self.graph, self.described, self.written = compiled.graph, compiled.arguments, list[int]()
         self.weights = _picker(compiled.weights)
@@ -136,10 +133,10 @@ class _Engine:
         self.written = [place for place in self.places if recorder.record(given[place]) in recorder.scope.stamps]
         return [*results, *(given[place] for place in self.written)] or [0]
 
-    def fits(self, arguments: Sequence[Any]) -> bool:
+    def fits(self, arguments: Sequence[Any], watch: Watch) -> bool:
         if self.settings and any(arguments[place].item().hex() != held for place, held in self.settings):
             return False
-        return self.watch.unchanged(self.weights(arguments))
+        return watch.unchanged(self.weights(arguments))
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         inputs = self.inputs(arguments)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-_marked, _address = torch._C._is_cow_tensor, torch._C._data_address
+_marked, _storage, _offset = torch._C._is_cow_tensor, torch.Tensor.untyped_storage, torch.Tensor.storage_offset
 _digests: "weakref.WeakKeyDictionary[Any, bytes]" = weakref.WeakKeyDictionary()  # of each storage, when it was marked
 _markings = 0  # Two graphs may share a weight, and the one that marks it again would hide the change from the other.
 
@@ -39,17 +39,14 @@ def can_watch(x: torch.Tensor) -> bool:
 
 
 class Watch:
-    def __init__(self) -> None:
-        self._markings, self._addresses = -1, list[int]()
+    """`contents` has, for each weight, something that is equal only for equal values."""
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self.contents = [(_digest(x), x.storage_offset(), x.shape, x.stride()) for x in weights]
+        self._markings, self._storages, self._offsets = _markings, [*map(_storage, weights)], [*map(_offset, weights)]
+        # One for each storage. PyTorch takes a plain tensor in half the time of a Parameter.
+        self._plain = list({_storage(x): x.detach() for x in weights}.values())
 
     def unchanged(self, weights: Sequence[torch.Tensor]) -> bool:
-        """Whether they certainly hold what they did at the last call of `contents`."""
-        if self._markings != _markings:
-            return False
-        return all(map(_marked, weights)) and [*map(_address, weights)] == self._addresses
-
-    def contents(self, weights: Sequence[torch.Tensor]) -> list[Any]:
-        """For each, something that is equal only for equal values; None if it can't be watched."""
-        found = [(digest := _digest(x)) and (digest, x.storage_offset(), x.shape, x.stride()) for x in weights]
-        self._markings, self._addresses = _markings, [*map(_address, weights)]
-        return found
+        in_place = [*map(_storage, weights)] == self._storages and [*map(_offset, weights)] == self._offsets
+        return in_place and self._markings == _markings and all(map(_marked, self._plain))
