@@ -1,5 +1,6 @@
 """Scripted code keeps its branches and loops. Each sample takes another path, or another number of steps."""
 
+import math
 from typing import NamedTuple
 
 import pytest
@@ -110,9 +111,28 @@ def containers(x):
     return [parts[key] for key in ["b", "a"]]
 
 
+def doubled(x: Tensor | list[Tensor]) -> Tensor:
+    if isinstance(x, list):
+        return torch.cat(x) * 2
+    return x * 2
+
+
+def on_types(x):
+    return doubled(x), doubled([x, -x])
+
+
+def copy_to_sizes_from_data(x):
+    rows = int(x.abs().max()) % 3 + 1
+    padded = torch.zeros(int(math.ceil(rows / 2) * 2), x.size(1))
+    padded[:rows].copy_(x[:1].repeat(rows, 1))
+    order = [3, 2, 1]
+    order.remove(2)
+    return padded * len(order)
+
+
 FUNCTIONS = [branch_on_data, branch_on_size, loop_over_rows, loop_that_appends, loop_until, loop_that_skips]
 FUNCTIONS += [loop_that_grows, loop_over_parts, early_return, optional_state, arithmetic_on_sizes, implicit_numbers]
-FUNCTIONS += [functional_layers, containers]
+FUNCTIONS += [functional_layers, containers, on_types, copy_to_sizes_from_data]
 
 
 def samples():
@@ -198,6 +218,19 @@ def test_an_assertion_on_sizes_stays_an_error(tmp_path):
     engine = gf.compile(assert_matches(scripted_file(function, tmp_path), function, *samples()[:2]), "onnxruntime")
     with pytest.raises(gf.Error, match="x_dim0"):
         engine(torch.zeros(4, 4))
+
+
+def test_an_empty_selection_of_another_rank_is_an_error(tmp_path):
+    def function(x):
+        kept = x[x[:, 0] > 0]
+        if kept.size(0) > 0:
+            kept = kept.unsqueeze(1)
+        return kept
+
+    first, second, nothing, _ = samples()
+    engine = gf.compile(assert_matches(scripted_file(function, tmp_path), function, first, second), "onnxruntime")
+    with pytest.raises(gf.Error, match="isn't empty"):
+        engine(*nothing)
 
 
 class History(nn.Module):

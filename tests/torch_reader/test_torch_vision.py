@@ -57,3 +57,32 @@ def test_scripted_suppression_of_any_number_of_boxes(tmp_path):
     torch.manual_seed(0)
     nothing = [boxes(3), torch.zeros(3), torch.zeros(3, dtype=torch.int64)]
     assert_matches(scripted_file(detect, tmp_path), detect, scored(30), scored(80), nothing)
+
+
+class Detections(torch.nn.Module):
+    def __init__(self, kind, **options):
+        super().__init__()
+        backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 8, 8), torch.nn.ReLU())
+        backbone.out_channels = 32
+        self.detector = kind(backbone, 3, min_size=64, max_size=128, **options)
+        for weight in self.parameters():  # Fresh heads give tied scores.
+            if weight.ndim > 1:
+                weight.data.normal_(0, weight[0].numel() ** -0.5)
+
+    def forward(self, x):
+        found = self.detector([x])[1][0]
+        return found["boxes"], found["scores"], found["labels"]
+
+
+@pytest.mark.parametrize(("kind", "second"), [("RetinaNet", (3, 90, 70)), ("FasterRCNN", (3, 64, 80))])
+def test_scripted_detector(kind, second, tmp_path):
+    from torchvision.models import detection
+
+    torch.manual_seed(0)
+    anchors = detection.anchor_utils.AnchorGenerator(((16, 32),), ((1.0,),))
+    options = {"anchor_generator": anchors, "detections_per_img": 5}
+    if kind == "FasterRCNN":
+        pool = ops.MultiScaleRoIAlign(["0"], 2, 2)
+        options = {"rpn_anchor_generator": anchors, "box_roi_pool": pool, "box_detections_per_img": 5}
+    path = scripted_file(Detections(getattr(detection, kind), **options).eval(), tmp_path)
+    assert_matches(path, torch.jit.load(path), [torch.rand(3, 64, 80)], [torch.rand(second)], tolerance=1e-4)

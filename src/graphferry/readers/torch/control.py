@@ -131,11 +131,26 @@ def branch(
                 raise raised from None
             return yes() if sides else no()
         except Exception as error:
+            if not on_sizes and not recorder.depth and (side := _unless_empty(recorder, tests[0])) is not None:
+                _discard(scopes)
+                del recorder.refusals[refused:]
+                recorder.requirements.append(recorder.builder("if").formula(tests[not side]))
+                sizes.guard_or_defer_runtime_assert(tests[not side], "")
+                return yes() if side else no()
             if not on_sizes or isinstance(error, MustBeOne):
                 raise
         _discard(scopes)
         del recorder.refusals[refused:]
     return yes() if test else no()  # This makes the example's side a condition.
+
+
+def _unless_empty(recorder: "Recorder", test: Any) -> bool | None:
+    """The result for any other count, if the test is whether a tensor has no rows. Detectors give that another rank."""
+    counts = {symbol for symbol in test.free_symbols if recorder.sizes.settled(symbol >= 0)}
+    if counts != test.free_symbols:
+        return None
+    none, one, many = (bool(test.xreplace(dict.fromkeys(counts, sympy.Integer(n)))) for n in (0, 1, 1000))
+    return many if none != one == many else None
 
 
 def _if(recorder: "Recorder", test: Any, sides: list[_Side], lists: Sequence[Any]) -> list[Any]:

@@ -65,6 +65,7 @@ class Recorder(TorchDispatchMode):
         self.sizes = Sizes()
         self.fakes = Fakes(self.sizes)
         self.refusals: list[tuple[str, str, str]] = []
+        self.requirements: list[Value] = []  # booleans that depend on data
         self.records: dict[int, Record] = {}
         self._alive: list[torch.Tensor] = []  # so that no id is used twice
         self._reals: dict[Value, torch.Tensor] = {}

@@ -92,7 +92,7 @@ class Interpreter:
                 return _tuple_type(node.output().type().str())(xs)
             case "prim::isinstance":
                 return any(
-                    _is_instance(xs[0], name) for name in str(node).split("types=[")[1].split("](")[0].split(", ")
+                    _is_instance(xs[0], name) for name in str(node).split("types=[")[1].split("]](")[0].split(", ")
                 )
             case "prim::ConstantChunk":
                 return xs[0].chunk(node.i("chunks"), node.i("dim"))
@@ -145,7 +145,9 @@ class Interpreter:
         if isinstance(owner, types.SimpleNamespace):
             return setattr(owner, name, new)
         old = self._attributes.get((owner, name), UNSET)
-        if old is not UNSET and old is not new and not _same_tensors(old, new):
+        # A setting that is worked out at the first call, or a flag for a warning, is worked out at each.
+        is_lazy = (old is None or old is False) and not any(isinstance(x, torch.Tensor) for x in tree_leaves(new))
+        if old is not UNSET and old is not new and not is_lazy and not _same_tensors(old, new):
             raise Decline(f"it reads and then changes {name!r}, so each call depends on the last")
         self._attributes[owner, name] = new
 
@@ -204,9 +206,9 @@ def _is_instance(x: Any, name: str) -> bool:
     if name.endswith("?"):
         return x is None or _is_instance(x, name[:-1])
     if name.endswith("[]"):
-        return isinstance(x, list) and (name == "AnyListType" or all(_is_instance(item, name[:-2]) for item in x))
+        return isinstance(x, list) and (all(_is_instance(item, name[:-2]) for item in x))
     kinds = {"Tensor": torch.Tensor, "float": float | torch.SymFloat, "bool": bool | torch.SymBool, "str": str}
-    kinds |= {"int": int | torch.SymInt, "AnyListType": list, "AnyTupleType": tuple, "NoneType": type(None)}
+    kinds |= {"int": int | torch.SymInt, "list": list, "tuple": tuple, "NoneType": type(None)}
     if name not in kinds:
         raise Decline(f"it tests for the type {name}")
     return isinstance(x, kinds[name]) and not (name == "int" and isinstance(x, bool))

@@ -79,8 +79,10 @@ class Sizes(ShapeEnv):
             return size
         if term not in self._shorter:
             is_short = sum(1 for _ in sympy.preorder_traversal(term)) <= _MOST_TERMS
-            if is_short or self._path or not self.follows_from_sizes(term):
+            if is_short or self._path:
                 return size
+            if not self.follows_from_sizes(term):  # It will be read from the tensor.
+                return self._shorter.setdefault(term, self.unknown())
             example, traced = (int(term.xreplace(values)) for values in (self.example, self.traced))
             self._shorter[term] = self._symbol(example, traced, least=1 if self.bound_sympy(term).lower >= 1 else 0)
             self.derived[expression(self._shorter[term])] = term

@@ -26,11 +26,16 @@ def ones(g: Context) -> Value:
     return _filled(g, 1)
 
 
-@op("full full_like fill copy")
+@op("full full_like fill")
 def full(g: Context, _: Any, fill: Any) -> Value:
-    if isinstance(fill, Tensor) and (extra := fill.ndim - g.out.ndim) > 0:
-        fill = fill.reshape(fill.shape[extra:])
     return _filled(g, fill)
+
+
+@op("copy")
+def copy(g: Context, x: Tensor, source: Tensor) -> Tensor:
+    if (extra := source.ndim - x.ndim) > 0:
+        source = source.reshape(source.shape[extra:])
+    return g.tensor(g.Expand(g.value(source, x.dtype), x.shape), x.shape, x.dtype)
 
 
 @op("new_full")
