@@ -112,7 +112,6 @@ def test_samples(name, totals, tmp_path):
                     counts[f"refused: {reason[0]}"] += 1
                 else:
                     failures.append(f"{label} {route} {[list(x.shape) for x in inputs]}: {error}")
-                    print("\nFAIL", " ".join(failures[-1].split())[:330], flush=True)
     print(name, dict(counts))
     totals.update(counts)
     assert not failures, "\n".join([f"{len(failures)} failed", *failures])
