@@ -12,10 +12,13 @@ ROUTES = pytest.mark.parametrize("save", [traced_file, exported_file])
 # torch.export itself fixes some sizes, or limits them to one side of a bound. These are second sizes that it allows.
 EXPORTED_SIZES = {name: {"h": 7} for name in ("gru", "lstm", "rnn")}
 EXPORTED_SIZES |= {"affine_grid": {"h": 7, "w": 8}, "max_pool2d": {"h": 11}, "slice": {"n": 2, "w": 7}}
+# Earlier versions do so for more ops.
+FIXED_BEFORE_2_13 = ("avg_pool2d", "max_pool2d with indices", "im2col", "embedding_bag")
 
 
 def prepared(name, second):
     function, *makers = CASES[name]
+    second = SIZES[0] if torch.__version__ < "2.13" and name in FIXED_BEFORE_2_13 else second
     torch.manual_seed(1)
     return Call(function).eval(), [[make(sizes) for make in makers] for sizes in (SIZES[0], SIZES[1] | second)]
 

@@ -122,6 +122,10 @@ CASES = {
         lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask & (q[:, :1, :, :1] > 0), enable_gqa=True),
         *(floats("n 4 h 4"), floats("n 2 w 4"), flags("n 1 h w")),
     ),
+    "attention viewed in its kernel's layout": (
+        lambda x: F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2).view(x.size(0), -1, 8),
+        floats("n h 2 4"),
+    ),
     "encoder layer": (seeded(nn.TransformerEncoderLayer, 4, 2, 8, batch_first=True), floats("n h 4")),
     "adaptive_avg_pool2d": (both(F.adaptive_avg_pool2d, {"output_size": 3}, {"output_size": (1, 5)}), IMAGE),
     "adaptive_max_pool2d": (lambda x: F.adaptive_max_pool2d(-x.abs() - 1, 3, return_indices=True), IMAGE),

@@ -96,7 +96,9 @@ def _trace(program: Program, attempt: _Attempt) -> ir.Model:
         g = Context(recorder, f"the model needs {_in_words(condition, names)}")
         values[0] = g.composite("Require", values[0], g.formula(condition))
     for holds in recorder.requirements:
-        values[0] = Context(recorder, "the model needs a selection that isn't empty").composite("Require", values[0], holds)
+        values[0] = Context(recorder, "the model needs a selection that isn't empty").composite(
+            "Require", values[0], holds
+        )
     for (name, y), value in zip(outputs.items(), values, strict=True):
         graph.outputs.append(output := Context(recorder, name).Identity(value))
         output.name = name

@@ -13,7 +13,14 @@ from graphferry.readers.torch.sizes import Asker, plain
 
 @op("view.default reshape _unsafe_view _reshape_alias")
 def reshape(g: Context, x: Tensor, sizes: Any) -> Value:
-    known = [plain(size) for size in g.out.shape]
+    try:
+        known = [plain(size) for size in g.out.shape]
+    except (ValueError, RuntimeError):
+        # A real kernel may lay its result out in another order than ours, and one that allows the view.
+        flat = g.recorder.blank([x.numel()], x.dtype)
+        with g.recorder.sizes.asked_by(Asker.KERNEL, [x]):
+            known = [plain(size) for size in g.recorder.unrecorded(torch.ops.aten.view.default, flat, sizes).shape]
+        g.out = g.recorder.fakes.make(known, x.dtype, base=x)
     # The program's own -1 makes the node fail where PyTorch would.
     open_ended = any(isinstance(size, int) and size == -1 for size in sizes)
     if open_ended and not all(isinstance(size, int) for size in known):
