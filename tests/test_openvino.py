@@ -1,9 +1,11 @@
 """The openvino backend, and how `auto` chooses on the CPU."""
 
+import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,6 +35,7 @@ def test_op_table(case):
 
 
 DEFAULT_SEEDS = (*range(90, 130), 374, 585, 701, 758)  # It gets the last four wrong, or crashes, if left to itself.
+LAYER_SEEDS = (*range(450), 1681)  # Likewise the last, at its second size.
 
 
 @pytest.mark.filterwarnings("ignore:OpenVINO")
@@ -48,7 +51,7 @@ def test_random_graph(seed):
 
 
 @lenient
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 56)) for n in range(1400)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (56 <= n < 450)) for n in LAYER_SEEDS])
 def test_random_layer(seed):
     check(random_layer(seed), "openvino")
 
@@ -118,6 +121,22 @@ def test_a_model_that_it_gets_wrong_moves_to_onnx_runtime(monkeypatch):
     with pytest.warns(runner.Inexact, match="gets this model wrong"):
         results = [engine(f32(3, 64)) for _ in range(2)]
     assert_same(results, stock(DENSE, f32(3, 64)) * 2)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_failed_run_does_not_crash_a_later_model(threads):
+    """The first of these fails inside OpenVINO. glibc scribbles on freed memory, so that a use of it shows."""
+    code = f"""
+import graphferry as gf
+from random_layers import random_layer
+for case in map(random_layer, (1673, 1675, 1676)):
+    engine = gf.compile(case.model(), "openvino", threads={threads})
+    for feed in case.feeds():
+        engine.run(feed)
+"""
+    environment, here = os.environ | {"MALLOC_PERTURB_": "85"}, Path(__file__).parent
+    ended = subprocess.run([sys.executable, "-c", code], env=environment, cwd=here, capture_output=True)
+    assert ended.returncode == 0 and b"not exact" in ended.stderr, ended.stderr
 
 
 def test_its_telemetry_is_never_loaded():

@@ -95,6 +95,7 @@ class Runner:
             raise
         except Exception as error:  # Its exception classes share no other base.
             raise BackendError(f"OpenVINO cannot load the model: {printable(' '.join(str(error).split()))}") from error
+        self._one_thread = self._compiled.get_property("INFERENCE_NUM_THREADS") == 1
         self._idle = [self._compiled.create_infer_request()]  # A request serves one thread at a time.
 
     @functools.cached_property
@@ -126,6 +127,14 @@ class Runner:
             self.__dict__.pop("_stand_in", None)  # It holds a copy of the weights.
         return results
 
+    def _infer(self, request: Any, inputs: list[np.ndarray]) -> Any:
+        if not self._one_thread:
+            return request.infer(inputs, share_inputs=True)
+        # With one thread, `infer` leaves a run that failed in a queue, and the next run of any model crashes on it.
+        request.start_async(inputs, share_inputs=True)
+        request.wait()
+        return request.results
+
     def _attempt(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         if not all(map(_fits, inputs)):
             return None
@@ -135,7 +144,7 @@ class Runner:
             request = self._compiled.create_infer_request()
         try:
             # NumPy has two int64 types, of which OpenVINO knows only the one that a name gives.
-            results = request.infer([x.view(x.dtype.str) for x in inputs], share_inputs=True).to_tuple()
+            results = self._infer(request, [x.view(x.dtype.str) for x in inputs]).to_tuple()
         except RuntimeError:
             return None
         self._idle.append(request)

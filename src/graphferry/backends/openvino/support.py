@@ -147,6 +147,8 @@ def _signs(g: Builder, node: ir.Node) -> list[ir.Value]:
         return signs + [g.Reciprocal(g.Cast(x, to=_T.FLOAT)) for x in inputs[1:] if op in ("Div", "Mod")]
     if y.dtype.is_integer() and op == "Cast" and not sized and inputs[0].dtype not in (_T.BOOL, _T.UINT8):
         return [outside(inputs[0], *((0, 256) if y.dtype == _T.UINT8 else (-(2**30), 2**30)))]
+    if op == "Conv" and node.attributes.get_ints("strides", [1])[-1] > 1 and not isinstance(y.shape[-1], int):  # type: ignore[index]
+        return [outside(g.Shape(y, start=-1), 2, 2**30)]  # A lone column can come out wrong.
     if op in ("ReduceMax", "ReduceMin"):  # It gives the largest finite number for an infinity.
         return [outside(y, -3e38, 3e38)]
     divides = op in ("Div", "Mod") and ((divisor := constant(inputs[1])) is None or not divisor.all())
