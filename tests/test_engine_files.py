@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,6 +99,16 @@ def test_with_no_gpu_only_auto_falls_back(file, monkeypatch):
         gf.load_engine(file, device=99)
     edit_manifest(file, backend="auto")
     assert_same([gf.load_engine(file, device=99)(X)], stock(MODEL, X))
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_stored_file_of_format_1(where):
+    """Saved by 0.1.0 for `auto`, with a plan for sm_80. Later releases must open it, so never write it anew."""
+    x, weights = f32(5, 4), np.arange(12, dtype=np.float32).reshape(4, 3) / 4 - 1
+    with gf.load_engine(Path(__file__).parent / "data" / "format1.gfe") as engine:
+        assert (engine.backend == "cuda") == (where == "gpu")
+        assert [(spec.name, spec.shape) for spec in engine.outputs] == [("z", ("N", 3)), ("a", ("N", 4))]
+        assert_same(engine(x), [np.maximum(x @ weights, 0), -x])
 
 
 def test_a_later_format_is_refused(file):
