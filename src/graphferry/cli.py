@@ -1,6 +1,7 @@
 """The `graphferry` command's arguments. The work is in `commands`, which `--help` doesn't load."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -102,6 +103,7 @@ def _say(kind: str, message: str) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    gc.set_threshold(100_000)  # Imports and graphs are many lasting objects, which collections only walk again.
     try:
         from graphferry import commands, plugins, progress
 
