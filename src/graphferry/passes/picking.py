@@ -62,7 +62,7 @@ def _narrowed(g: Rewriter, root: ir.Node, axis: int, pick: Callable[[ir.Value], 
 @RULES("Gather")
 def gather_first(g: Rewriter, node: ir.Node) -> ir.Value | None:
     x, index = operands(node)
-    if x.shape is None or index.const_value is None or index.const_value.size != 1:
+    if not x.shape or index.const_value is None or index.const_value.size != 1:
         return None
     if (place := constant(index)) is None or place.ndim > 1:
         return None
@@ -74,7 +74,7 @@ def gather_first(g: Rewriter, node: ir.Node) -> ir.Value | None:
 @RULES("Slice")
 def slice_first(g: Rewriter, node: ir.Node) -> ir.Value | None:
     x, starts, ends, axes, steps = operands(node, 5)
-    if x.shape is None or len(chosen := ints(axes) or []) != 1:
+    if not x.shape or len(chosen := ints(axes) or []) != 1:
         return None
     axis = chosen[0] % len(x.shape) - len(x.shape)
     return _narrowed(g, node, axis, lambda value: g.Slice(value, starts, ends, g.constant([axis], axes.dtype), steps))

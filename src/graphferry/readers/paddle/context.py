@@ -58,6 +58,8 @@ class Context(Shorthand):
         return [[*map(self.scope.get, x)] if isinstance(x, list) else self.scope.get(x) for x in self.op.inputs]
 
     def node(self, op: str, *inputs: Any, **attributes: Any) -> Any:
+        if inputs and inputs[0] is None and op != "Loop":
+            raise ValueError("an input is missing")
         if op in IN_FLOAT64 and inputs[0].dtype == T.DOUBLE:
             return IN_FLOAT64[op](self, *inputs, **attributes)
         return super().node(op, *inputs, **attributes)

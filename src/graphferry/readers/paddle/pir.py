@@ -1,6 +1,7 @@
 """Parses the JSON graph of Paddle 3.x."""
 
 import json
+from array import array
 from operator import index
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ def parse(path: Path) -> Program:
         document = json.loads(path.read_bytes())
         program = Program(Block([]), {}, [], [], {}, {}, (3, max(document["base_code"]["version"] - 1, 0)), True)
         program.block = _Parser(program).root(document["program"]["regions"][0]["blocks"][0])
-    except (LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise damaged(path, "is cut off, damaged or not a Paddle inference model") from error
     return program
 
@@ -77,7 +78,7 @@ class _Parser:
         if kind["#"].endswith(("t_dtensor", "t_dtensor_array")):
             element, dims = kind["D"][:2]
             dtype = DTYPES.get(element["#"].removeprefix("0.t_"))
-            self.program.declared[value] = Declared(dtype, tuple(map(index, dims)))
+            self.program.declared[value] = Declared(dtype, tuple(array("q", dims)))
         return index(value)
 
 
@@ -87,6 +88,8 @@ def _attribute(attribute: dict[str, Any]) -> Any:
     kind, value = attribute["#"], attribute.get("D")
     if kind == "0.a_array":
         return [_attribute(item) for item in attribute["D"]]
+    if any(isinstance(n, int) and abs(n) > 2**63 for n in (value if isinstance(value, list) else [value])):
+        raise OverflowError
     if kind == "1.a_dtype":
         return DTYPES.get(attribute["D"])
     return attribute["D"][1] if kind == "1.a_scalar" else value
