@@ -31,9 +31,18 @@ if sys.argv[2].startswith('Target(name="Triton'):
     import graphferry.reloading
     gpu = unittest.mock.MagicMock(target=eval(sys.argv[2]), allocate=allocate)
     graphferry.reloading.open_device = lambda _: gpu
+    graphferry.engine_file.runtime_stamp = graphferry.engine_file._stamp
 print(gf.load_engine(sys.argv[1])(np.ones((5, 4), np.float32)).shape)
 print(sorted({"torch", "triton", "onnx", "onnx_ir", "onnxruntime"} & set(sys.modules)))
 """
+
+
+@pytest.fixture(autouse=True)
+def stored_plans(monkeypatch):
+    """The interpreter's plans stand in for a GPU's. Returns the function that normally keeps them out of files."""
+    real = engine_file.runtime_stamp
+    monkeypatch.setattr(engine_file, "runtime_stamp", engine_file._stamp)
+    return real
 
 
 @pytest.fixture
@@ -109,6 +118,18 @@ def test_a_stored_file_of_format_1(where):
         assert (engine.backend == "cuda") == (where == "gpu")
         assert [(spec.name, spec.shape) for spec in engine.outputs] == [("z", ("N", 3)), ("a", ("N", 4))]
         assert_same(engine(x), [np.maximum(x @ weights, 0), -x])
+
+
+def test_python_source_is_neither_stored_nor_run(interpreter, stored_plans, tmp_path, monkeypatch):
+    built = gf.compile(MODEL, "cuda", example=(X,))
+    built.save(forged := tmp_path / "forged.gfe")
+    monkeypatch.setattr(engine_file, "runtime_stamp", stored_plans)
+    built.save(plain := tmp_path / "plain.gfe")
+    assert b"def kernel" in forged.read_bytes() and b"def kernel" not in plain.read_bytes()
+    for path in (forged, plain):
+        engine = gf.load_engine(path)
+        assert_same([engine(X)], stock(MODEL, X))
+        assert engine.compiles == 1
 
 
 def test_a_later_format_is_refused(file):

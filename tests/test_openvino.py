@@ -170,6 +170,20 @@ def test_auto_takes_the_faster_backend_if_it_agrees(delay, change, chosen, monke
     assert_same([engine(f32(3, 64))], stock(DENSE, f32(3, 64)))
 
 
+@pytest.mark.parametrize("backend", ["openvino", "auto"])
+def test_a_fault_at_a_later_size_is_caught(backend, monkeypatch):
+    attempt = runner.Runner._attempt
+    monkeypatch.setattr(runner.Runner, "_attempt", lambda self, xs: attempt(self, [xs[0] + (len(xs[0]) == 5)]))
+    slowed(monkeypatch, onnxruntime.Runner, 0.02)
+    monkeypatch.setattr(choosing, "_MOST_RUNS", 3)
+    engine = gf.compile(DENSE, backend, example=(f32(3, 64),), threads=1)
+    assert engine.backend == "openvino"
+    assert_same([engine(f32(3, 64))], stock(DENSE, f32(3, 64)))
+    with pytest.warns(runner.Inexact, match="gets this model wrong"):
+        results = [engine(f32(5, 64)) for _ in range(3)]
+    assert_same(results, stock(DENSE, f32(5, 64)) * 3)
+
+
 def test_without_openvino(monkeypatch):
     monkeypatch.setattr(runner, "installed", lambda: False)
     monkeypatch.setattr(runner, "core", runner.core.__wrapped__)

@@ -53,6 +53,9 @@ def _faster_than(program: Program, model: Model, threads: int | None) -> Program
         return None
     if any(isinstance(want, list) or compare(got, want, TOLERANCES["fp32"]).status == "failed" for got, want in pairs):
         return None
+    for step in rival.steps:
+        if step.segment.backend == "openvino":
+            step.runner.skips_new_sizes = True
     return rival if _seconds(rival, inputs) < best else None
 
 

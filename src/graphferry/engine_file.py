@@ -31,8 +31,12 @@ PIECE = 4 << 20  # weights are stored in members of this size, which threads rea
 MODEL_FILES = ("model.onnx", "model.onnx.data")
 
 
-def runtime_stamp(target: plans.Target) -> str:
-    """Plans are valid for exactly this code and this kind of GPU."""
+def runtime_stamp(target: plans.Target) -> str | None:
+    """Plans are valid for exactly this code and this kind of GPU. The interpreter's are Python, so none is stored."""
+    return _stamp(target) if target.architecture else None
+
+
+def _stamp(target: plans.Target) -> str:
     code = b"".join(path.read_bytes() for path in sorted(Path(plans.__file__).parent.glob("*.py")))
     return f"{astuple(target)} {hashlib.sha256(code).hexdigest()}"
 
@@ -55,9 +59,9 @@ def write(
             save_model(Path(folder, MODEL_FILES[0]))
             for file in sorted(Path(folder).iterdir()):
                 archive.write(file, file.name)
-        if len(program.steps) == 1 and program.executors:
-            (executor,) = program.executors
-            manifest |= {"runtime": runtime_stamp(executor.device.target), "read": executor.read}
+        executor = program.executors[0] if len(program.steps) == 1 and program.executors else None
+        if executor is not None and (stamp := runtime_stamp(executor.device.target)):
+            manifest |= {"runtime": stamp, "read": executor.read}
             manifest["nodes"] = program.steps[0].segment.nodes
             manifest["plans"] = [_write_plan(archive, f"plan{n}", plan) for n, plan in enumerate(executor.plans)]
         archive.writestr("engine.json", json.dumps(manifest))

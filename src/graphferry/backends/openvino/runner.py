@@ -26,7 +26,7 @@ _SETTINGS = {
     "SNIPPETS_MODE": "DISABLE",  # Its generator of fused kernels crashes on some graphs, and gains little.
     "ENABLE_CPU_PINNING": False,  # Several processes would all be pinned to the same cores.
 }
-_MOST_CHECKS = 20
+_MOST_CHECKS, _MOST_SIZES = 20, 4096
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -77,7 +77,9 @@ class Runner:
         if sum(tensor.nbytes for _, tensor in large_weights(model.graphs())) > MAX_INLINE_BYTES:
             raise BackendError(f"the openvino backend takes up to {MAX_INLINE_BYTES / 1e9} GB of weights")
         self._source, self._threads, self._count = model, threads, len(model.graph.outputs)
-        self._checks, self._wrong = _MOST_CHECKS, False
+        self._checks: dict[tuple[Any, ...], int] = {}  # by input sizes, how many calls may still be checked
+        self._wrong = False
+        self.skips_new_sizes = False  # A size that comes only once isn't worth running twice.
         shapes.infer(model := clone(model))
         self._watched = watch(model.graph)
         model = standardize(model)
@@ -103,29 +105,33 @@ class Runner:
         return onnxruntime.Runner(self._source, self._threads)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        if self._wrong:
+        sizes = tuple([x.shape for x in inputs])
+        new = sizes not in self._checks
+        if new and len(self._checks) >= _MOST_SIZES:
+            self._checks.clear()
+        checks = self._checks.setdefault(sizes, _MOST_CHECKS)
+        if self._wrong or (new and self.skips_new_sizes):
             return self._stand_in.run(inputs)
         results = self._attempt(inputs)
         if results is None:
             results = self._stand_in.run(inputs)  # If the inputs are at fault, this says so by the node's name.
             warnings.warn("OpenVINO is not exact on these inputs, so ONNX Runtime ran them", Inexact, stacklevel=2)
-        elif self._checks:
-            results = self._checked(inputs, results)
+        elif checks:
+            results, telling = self._checked(inputs, results)
+            self._checks[sizes] = 0 if telling else checks - 1
+            if telling and all(x.shape is not None and x.shape.is_static() for x in self._source.graph.inputs):
+                self.__dict__.pop("_stand_in", None)  # It holds a copy of the weights.
         return results
 
-    def _checked(self, inputs: Sequence[np.ndarray], results: list[np.ndarray]) -> list[np.ndarray]:
-        """OpenVINO's own rewrites get a few graphs wrong. A blank input may hide that, so it leaves the check open."""
+    def _checked(self, inputs: Sequence[np.ndarray], results: list[np.ndarray]) -> tuple[list[np.ndarray], bool]:
+        """OpenVINO gets a few graphs wrong, some only at some sizes. Also says if the input could have shown that."""
         wanted = self._stand_in.run(inputs)
         verdicts = [compare(got, want, TOLERANCES["fp32"]) for got, want in zip(results, wanted, strict=True)]
         if failed := [verdict.reason for verdict in verdicts if verdict.status == "failed"]:
             self._wrong = True
             warnings.warn(f"OpenVINO gets this model wrong ({failed[0]}); using ONNX Runtime", Inexact, stacklevel=3)
-            return wanted
-        telling = any(verdicts) and any(x.min() != x.max() for x in inputs)
-        self._checks = 0 if telling else max(self._checks - 1, 0)
-        if not self._checks:
-            self.__dict__.pop("_stand_in", None)  # It holds a copy of the weights.
-        return results
+            return wanted, True
+        return results, any(verdicts) and any(x.min() != x.max() for x in inputs)
 
     def _infer(self, request: Any, inputs: list[np.ndarray]) -> Any:
         if not self._one_thread:
