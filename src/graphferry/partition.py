@@ -87,4 +87,4 @@ def as_model(model: ir.Model, part: Part) -> ir.Model:
         opset_imports=model.opset_imports,
         name="part",
     )
-    return ir.Model(view.clone(), ir_version=model.ir_version)
+    return ir.Model(view.clone(), ir_version=model.ir_version, metadata_props=dict(model.metadata_props))

@@ -15,7 +15,7 @@ from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass, NameF
 from graphferry import opsets
 from graphferry.backends.numpy_kernels import Segments
 from graphferry.errors import BackendError, UnsupportedError, printable
-from graphferry.graph import IR_VERSION, clone, composites, custom, op_name, subgraphs
+from graphferry.graph import IR_VERSION, clone, composites, custom, nans, op_name, subgraphs
 from graphferry.writers.onnx import large_weights, refer_outside, standardize
 
 _MOST_BUFFER_BYTES = 2**31  # A larger tensor is taken only as an OrtValue, which can't hold packed types.
@@ -115,7 +115,7 @@ class Runner:
         self._segments = Segments(model, lambda part: Runner(part, threads)) if custom.uses(model) else None
         if self._segments is not None:
             return
-        source, model = model, standardize(model)
+        source, model = model, standardize(nans.guard(model))
         for fix in (LiftSubgraphInitializersToMainGraphPass(), OutputFixPass(), NameFixPass()):
             fix(model)
         self._inputs = [value.name for value in model.graph.inputs]

@@ -1,11 +1,17 @@
 """Which tensors share memory, so that an in-place op becomes a new value for each of them."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 
+from graphferry.readers.torch.sizes import expression
+
+COPIES_IF_NEEDED = ("contiguous", "reshape", "reshape_as", "flatten")
 _RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "flatten", "unflatten", "alias", "detach")
 
 
@@ -21,10 +27,19 @@ class Record:
     weight: str | None = None  # the name of a tensor that outlives the call
     maybe: set["Record"] = field(default_factory=set)  # roots that are this one on some paths
     spoiled: bool = False  # whether one of those has been written to
+    twins: dict["Record", Callable[[], Any]] = field(default_factory=dict)  # roots that are this one at some sizes
+    doubts: list[Any] = field(default_factory=list)  # tests for the sizes at which one of those has been written to
 
     @property
     def root(self) -> "Record":
         return self if self.parent is None else self.parent.root
+
+    def twins_when(self, source: "Record | None" = None) -> Iterator[tuple["Record", Any]]:
+        """Each root that shares this one's memory at some sizes, and the test for those. Twins form a tree."""
+        for twin, when in self.twins.items():
+            if twin is not source and (test := when()) is not sympy.false:
+                yield twin, test
+                yield from ((other, test & further) for other, further in twin.twins_when(self))
 
     def written_through(self, new: torch.Tensor) -> torch.Tensor:
         """What the parent holds once this view holds `new`."""
@@ -45,6 +60,32 @@ class Record:
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.layout == b.layout == torch.strided and a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
+def pair(source: Record, copy: Record, is_reshape: bool) -> None:
+    """Notes a copy that PyTorch leaves out where the strides allow, as they often do if a size is 1."""
+    x, y = source.tensor, copy.tensor
+    when = functools.partial(_needs_no_copy, x.shape, x.stride(), y.shape, None if is_reshape else y.stride())
+    source.root.twins[copy] = copy.twins[source.root] = functools.cache(when)
+
+
+def _needs_no_copy(sizes: Any, strides: Any, new_sizes: Any, new_strides: Any) -> Any:
+    sizes, strides, new_sizes = ([*map(expression, each)] for each in (sizes, strides, new_sizes))
+    ones = [_same(size, 1) for size in sizes]
+    if new_strides is not None:
+        return sympy.And(*(one | _same(a, expression(b)) for one, a, b in zip(ones, strides, new_strides, strict=True)))
+    # Two axes with only ones between them must follow each other in memory, or stay apart in the result.
+    cuts = [sympy.prod(new_sizes[:axis]) for axis in range(1, len(new_sizes))]
+    tests = []
+    for a, b in itertools.combinations(range(len(sizes)), 2):
+        apart = [_same(sympy.prod(sizes[:b]), cut) for cut in cuts] + [~one for one in ones[a + 1 : b]]
+        tests.append(sympy.Or(ones[a], ones[b], _same(strides[a], strides[b] * sizes[b]), *apart))
+    return sympy.And(*tests)
+
+
+def _same(a: Any, b: Any) -> Any:
+    """Sizes are positive, so common factors cancel."""
+    return sympy.Eq(*sympy.fraction(sympy.sympify(a) / b)) if b != 0 else sympy.Eq(a, 0)
 
 
 def link(a: Record, b: Record) -> None:

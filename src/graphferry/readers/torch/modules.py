@@ -65,7 +65,8 @@ def from_module(module: torch.nn.Module, example: Any, ranges: Mapping[str, Any]
         return from_script(torch.jit.script(module), example, ranges)
 
     inputs = {name: Input(x.dtype, tuple(x.shape)) for name, x in tensors.items()}
-    return Program(inputs, call, _weights(module), None if example is None else tensors, scripted)
+    restoring = functools.partial(_borrowed, module, None)
+    return Program(inputs, call, _weights(module), None if example is None else tensors, scripted, restoring)
 
 
 def _as_told(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
@@ -91,9 +92,9 @@ def _borrowed(module: Any, recorder: Any) -> Iterator[None]:
     parts = list(module.modules()) if isinstance(module, torch.nn.Module) else []
     scripts = [part for part in parts if isinstance(part, torch.jit.ScriptModule)]
     training = [part for part in scripts if getattr(part, "training", False)]
-    spaces = [vars(part) for part in parts]
-    spaces += [x for space in spaces for x in space.values() if isinstance(x, dict | list)]
-    saved = [space.copy() for space in spaces]
+    spaces = [("", vars(part)) for part in parts]
+    spaces += [(name, x) for _, space in spaces for name, x in space.items() if isinstance(x, dict | list)]
+    saved = [space.copy() for _, space in spaces]
     try:
         for part in parts:
             if part in training or not isinstance(part, torch.jit.ScriptModule):
@@ -101,16 +102,31 @@ def _borrowed(module: Any, recorder: Any) -> Iterator[None]:
         for part in scripts if recorder is not None else ():
             vars(part)["forward"] = functools.partial(_interpreted, recorder, part)
         yield
-        for space, before in zip(spaces, saved, strict=True):
-            for name, old in before.items() if recorder is not None and isinstance(before, dict) else ():
-                if space.get(name) is not old and any(id(x) in recorder.records for _, x in paths(old, "")):
-                    recorder.refuse("setattr", f"it reads and then replaces {name!r}, so each call depends on the last")
+        for (name, space), before in zip(spaces, saved, strict=True) if recorder is not None else ():
+            _note_changes(recorder, name, space, before)
     finally:
-        for space, before in zip(spaces, saved, strict=True):
-            space.clear()
-            space.update(before) if isinstance(space, dict) else space.extend(before)
-        for part in training:
-            part.training = True
+        if recorder is None or not recorder.keeps_changes:
+            for (_, space), before in zip(spaces, saved, strict=True):
+                space.clear()
+                space.update(before) if isinstance(space, dict) else space.extend(before)
+            for part in training:
+                part.training = True
+
+
+def _note_changes(recorder: Any, owner: str, space: Any, before: Any) -> None:
+    """`space` holds a module's attributes, or is the list or dict that it has under the name `owner`."""
+    if isinstance(space, list):
+        if [*map(id, space)] != [*map(id, before)]:
+            recorder.changes[id(space), owner] = space.copy()
+        return
+    for key in before | space:
+        old, new = before.get(key), space.get(key)
+        if new is old or (not owner and key in ("training", "forward")):
+            continue
+        name = str(key) if owner in ("", "_buffers", "_parameters", "_modules") else f"{owner}[{key}]"
+        if not recorder.keeps_changes and any(id(x) in recorder.records for _, x in paths(old, "")):
+            recorder.refuse("setattr", f"it reads and then replaces {name!r}, so each call depends on the last")
+        recorder.changes[id(space), name] = new
 
 
 def _method(script: Any) -> tuple[Any, list[Any], list[Any]]:

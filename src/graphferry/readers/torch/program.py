@@ -1,5 +1,6 @@
 """What every kind of PyTorch source becomes: named inputs, and a function of them."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -31,6 +32,8 @@ class Program:
     example: dict[str, Any] | None = None
     # A second reading of the same source, for when this one depends on data in a way that can't be traced.
     otherwise: "Callable[[], Program] | None" = None
+    # Puts the source back as it was, after calls whose recorder keeps their changes.
+    restoring: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def run(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """PyTorch's own results."""

@@ -26,7 +26,7 @@ from graphferry.graph.builder import fresh_name
 from graphferry.readers.torch import control, ops
 from graphferry.readers.torch.context import Context, Scope, onnx_type
 from graphferry.readers.torch.fakes import CPU, Fakes
-from graphferry.readers.torch.memory import Record, shares_memory
+from graphferry.readers.torch.memory import COPIES_IF_NEEDED, Record, pair, shares_memory
 from graphferry.readers.torch.ops.table import functional_form, name_of, with_defaults
 from graphferry.readers.torch.sizes import SYMBOLIC, Asker, Sizes, expression, plain
 from graphferry.registry import Decline
@@ -67,6 +67,9 @@ class Recorder(TorchDispatchMode):
         self.refusals: list[tuple[str, str, str]] = []
         self.requirements: list[Value] = []  # booleans that depend on data
         self.records: dict[int, Record] = {}
+        self.attributes: dict[tuple[Any, str], Any] = {}  # of scripted modules, which are themselves never changed
+        self.changes: dict[tuple[Any, str], Any] = {}  # the attributes that the program sets, by owner and name
+        self.keeps_changes = False  # whether they stay for a next call
         self._alive: list[torch.Tensor] = []  # so that no id is used twice
         self._reals: dict[Value, torch.Tensor] = {}
         self._numbers: dict[Value, Any] = {}  # A trace does its arithmetic on sizes with 0-d tensors.
@@ -159,6 +162,8 @@ class Recorder(TorchDispatchMode):
         record = self.record(tensor)
         if record.root.spoiled:
             raise Decline("it reads a tensor that may have been changed in place under another name, in control flow")
+        for test in record.root.doubts:
+            self.sizes.rule_out(test)
         value, stamp = self.scope.values[record]
         if stamp is not (latest := self.scope.stamps.get(record.root)):
             assert record.view is not None and record.parent is not None
@@ -177,6 +182,10 @@ class Recorder(TorchDispatchMode):
             self.fakes.mode.epoch += 1  # PyTorch remembers how many elements of a mask are set.
             for other in record.maybe:
                 other.spoiled = True
+            for other, test in record.twins_when():
+                other.doubts.append(test)
+                if other.weight or other.depth < self.depth:  # It may be read by the next call, or the next step.
+                    self.sizes.rule_out(test)
         self.scope.values[record] = value, self.scope.stamps[record.root]
 
     def number(self, x: Any) -> Any:
@@ -260,6 +269,8 @@ class Recorder(TorchDispatchMode):
                 arguments = tuple(with_defaults(op, args, kwargs)[0][1:])
                 fields = {"parent": self.record(args[0]), "view": view, "op": (name_of(op), arguments)}
             self.define(tensor, self.builder("").value(value, tensor.dtype), **fields)
+            if not fields and name_of(op) in COPIES_IF_NEEDED:
+                pair(self.record(args[0]), self.record(tensor), is_reshape=name_of(op) != "contiguous")
         return described
 
     def _follow_numbers(self, name: str, args: Any, kwargs: Any, result: torch.Tensor) -> None:

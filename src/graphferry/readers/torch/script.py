@@ -44,8 +44,8 @@ class Interpreter:
     def __init__(self, recorder: "Recorder") -> None:
         self.recorder = recorder
         self.variables: dict[int, Any] = {}
-        self._attributes: dict[tuple[Any, str], Any] = {}  # The module itself is never changed.
-        self._kept: dict[int, str] = {}  # its lists and dicts, by id
+        self._attributes = recorder.attributes
+        self._kept: dict[int, str] = {}  # the module's lists and dicts, by id
 
     def call(self, function: Any, arguments: list[Any]) -> Any:
         with _disable_current_modes():  # Inlining compares constants.
@@ -136,7 +136,7 @@ class Interpreter:
         if (owner, name) not in self._attributes:
             found = owner.getattr(name) if isinstance(owner, torch._C.ScriptModule) else getattr(owner, name)
             self._attributes[owner, name] = False if name == "training" else getattr(found, "_c", found)
-            self._kept |= dict.fromkeys(map(id, _containers(found)), name)
+        self._kept |= dict.fromkeys(map(id, _containers(self._attributes[owner, name])), name)
         return self._attributes[owner, name]
 
     def _set_attribute(self, owner: Any, name: str, new: Any) -> None:
@@ -145,15 +145,16 @@ class Interpreter:
         if isinstance(owner, types.SimpleNamespace):
             return setattr(owner, name, new)
         old = self._attributes.get((owner, name), UNSET)
-        # A setting that is worked out at the first call, or a flag for a warning, is worked out at each.
-        is_lazy = (old is None or old is False) and not any(isinstance(x, torch.Tensor) for x in tree_leaves(new))
-        if old is not UNSET and old is not new and not is_lazy and not _same_tensors(old, new):
+        is_first = (owner, name) not in self.recorder.changes
+        if is_first and isinstance(old, torch.Tensor) and old is not new:
             raise Decline(f"it reads and then changes {name!r}, so each call depends on the last")
+        if old is not new and not _same_tensors(old, new):
+            self.recorder.changes[owner, name] = new
         self._attributes[owner, name] = new
 
 
 def _same_tensors(a: Any, b: Any) -> bool:
-    return isinstance(a, list) and [*map(id, a)] == [*map(id, b)]
+    return isinstance(a, list) and isinstance(b, list) and [*map(id, a)] == [*map(id, b)]
 
 
 @functools.cache

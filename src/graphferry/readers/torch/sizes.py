@@ -11,6 +11,8 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from graphferry.registry import Decline
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_TERMS = 12  # in a tensor's size; a longer expression gets a symbol of its own
 
@@ -176,6 +178,12 @@ class Sizes(ShapeEnv):
         path = [test for test in self._path if test.free_symbols <= self.example.keys()]
         self.conditions[sympy.Or(fact, *map(sympy.Not, path))] = None
         self._believe(fact)
+
+    def rule_out(self, test: Any) -> None:
+        """Makes it a condition of the graph that the test fails."""
+        if not self.follows_from_sizes(test):
+            raise Decline("it reads a tensor that, at some sizes, was changed in place through a reshape or contiguous")
+        self._keep(sympy.Not(test))
 
     def evaluate_expr(self, asked: Any, *args: Any, **kwargs: Any) -> Any:
         if asked in self._facts:

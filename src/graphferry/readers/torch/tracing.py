@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,13 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from graphferry.errors import Error, ModelError, UnsupportedError, printable
-from graphferry.graph import IR_VERSION, OPSET_IMPORTS
+from graphferry.graph import IR_VERSION, OPSET_IMPORTS, nans
 from graphferry.graph.editing import make_names_unique
 from graphferry.readers.torch.context import Context, Scope, onnx_type
 from graphferry.readers.torch.program import Program, outputs_of
 from graphferry.readers.torch.recording import Recorder
 from graphferry.readers.torch.sizes import MustBeOne, expression, plain
+from graphferry.readers.torch.state import carries_over
 from graphferry.registry import Decline
 
 Dimensions = frozenset[tuple[str, int]]
@@ -67,12 +69,35 @@ def _attempts(program: Program, ranges: Mapping[str, Any]) -> Iterator[_Attempt]
         yield _Attempt(dynamic, follow_example=True)
 
 
-def _trace(program: Program, attempt: _Attempt) -> ir.Model:
+def _recorder(program: Program, attempt: _Attempt) -> Recorder:
     graph = ir.Graph([], [], nodes=[], name="main", opset_imports=dict(OPSET_IMPORTS))
-    recorder = Recorder(graph, {id(x): name for name, x in program.weights.items()}, attempt.follow_example)
+    return Recorder(graph, {id(x): name for name, x in program.weights.items()}, attempt.follow_example)
+
+
+def _has_state(program: Program, attempt: _Attempt) -> bool:
+    recorder = _recorder(program, attempt)
+    recorder.keeps_changes = True
+
+    def call(inputs: list[torch.Tensor]) -> list[ir.Value]:
+        try:
+            outputs = outputs_of(program.call(recorder, inputs), program.inputs)
+            return [recorder.builder("output").value(y) for y in outputs.values()]
+        except Exception as error:  # The first call is known to work, so this one took another way.
+            recorder.refuse("forward", error)
+            return []
+
+    with program.restoring(), recorder.recording(), warnings.catch_warnings(action="ignore"):
+        return carries_over(recorder, program, lambda: _inputs(recorder, program, attempt), call) or bool(
+            recorder.refusals
+        )
+
+
+def _trace(program: Program, attempt: _Attempt) -> ir.Model:
+    recorder = _recorder(program, attempt)
+    graph = recorder.graph
     try:
         with recorder.recording():
-            inputs = [_input(recorder, name, x, attempt.dynamic) for name, x in program.inputs.items()]
+            inputs = _inputs(recorder, program, attempt)
             shapes, only_inputs = [list(x.shape) for x in inputs], Scope(graph, numbers=recorder.scope.numbers.copy())
             outputs = outputs_of(program.call(recorder, inputs), program.inputs)
             values = [recorder.builder("output").value(y) for y in outputs.values()]
@@ -81,6 +106,9 @@ def _trace(program: Program, attempt: _Attempt) -> ir.Model:
     except Exception as error:
         if not recorder.refusals or isinstance(error, MustBeOne):
             raise
+    if recorder.changes and not recorder.refusals and _has_state(program, attempt):
+        changed = ", ".join(dict.fromkeys(repr(name) for _, name in recorder.changes))
+        recorder.refuse("setattr", f"it sets {changed}, so each call depends on the last")
     if recorder.refusals:
         raise UnsupportedError("read the PyTorch model", recorder.refusals)
     if not values:
@@ -111,9 +139,13 @@ def _trace(program: Program, attempt: _Attempt) -> ir.Model:
             [n if isinstance(n, int) else name for n, name in zip(map(plain, shape), own, strict=True)]
         )
     make_names_unique(graph)
-    model = ir.Model(graph, ir_version=IR_VERSION)
+    model = ir.Model(graph, ir_version=IR_VERSION, metadata_props={nans.MARK: "1"})
     model.meta["declared_shapes"] = [y.shape for y in graph.outputs]
     return model
+
+
+def _inputs(recorder: Recorder, program: Program, attempt: _Attempt) -> list[torch.Tensor]:
+    return [_input(recorder, name, x, attempt.dynamic) for name, x in program.inputs.items()]
 
 
 def _input(recorder: Recorder, name: str, x: Any, dynamic: Dimensions) -> torch.Tensor:

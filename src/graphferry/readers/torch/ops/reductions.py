@@ -173,7 +173,11 @@ def kth_value(g: Context, x: Tensor, k: Any, axis: int, keep: bool) -> Any:
 
 @op("median.dim")
 def median(g: Context, x: Tensor, axis: int, keep: bool) -> Any:
-    return kth_value(g, x, (x.shape[axis] + 1) // 2 if x.ndim else 1, axis, keep)
+    middle, place = kth_value(g, x, (x.shape[axis] + 1) // 2 if x.ndim else 1, axis, keep)
+    if not x.ndim or not x.is_floating_point():
+        return middle, place
+    has_nan, first = x.isnan().max(axis, keep)
+    return middle.masked_fill(has_nan, math.nan), torch.where(has_nan, first, place)
 
 
 @op("median.default")

@@ -158,7 +158,9 @@ def _places_of_maxima(x: Tensor, bins: list[Tensor]) -> Tensor:
     for axis, places in zip(range(x.ndim - 1, -1, -1), reversed(bins), strict=False):
         x, flat = (torch.ops.aten.index(y, [None] * axis + [places]) for y in (x, flat))
         best = x.argmax(axis + 1, keepdim=True)
+        last_nan = torch.where(x.isnan(), flat, -1).amax(axis + 1)  # Unlike argmax, pooling takes the last one.
         x, flat = (y.gather(axis + 1, best).select(axis + 1, 0) for y in (x, flat))
+        flat = torch.maximum(flat, last_nan)
     return flat
 
 
