@@ -192,18 +192,23 @@ def ops(args: Namespace) -> int:
     from graphferry import opsets, plugins
     from graphferry.backends.cuda.ops.registry import OPS
     from graphferry.graph import custom
-    from graphferry.readers import mnn, paddle
+    from graphferry.readers import mnn, paddle, torch
     from graphferry.writers.mnn import CONVERTERS as MNN_WRITTEN
 
     plugins.load_installed()
     support = paddle.support()
     read = [name for name, reason in support.items() if reason is None]
     refused = {name: reason for name, reason in support.items() if reason is not None}
+    translated = torch.translated_ops()
     lines = [
         f"Paddle ops that are read ({len(read)}):",
         _paragraph(read),
         f"Paddle ops that are refused ({len(refused)}):",
         *(f"  {name}: {reason}" for name, reason in refused.items()),
+        f"PyTorch ops that are read ({len(translated)}), beside those that PyTorch decomposes into them:"
+        if translated
+        else "PyTorch ops that are read:",
+        _paragraph(translated or ["They are listed once PyTorch is installed."]),
         f"MNN ops that are read ({len(mnn.CONVERTERS)}):",
         _paragraph(sorted(mnn.CONVERTERS)),
         f"Ops that are written to MNN ({len(MNN_WRITTEN)}), beside those that ONNX defines by others:",
@@ -218,6 +223,7 @@ def ops(args: Namespace) -> int:
     ]
     report = {"paddle": read, "paddle_refused": refused, "onnx_opsets": [opsets.OLDEST_READ, opsets.NEWEST]}
     report |= {
+        "torch": translated,
         "mnn": sorted(mnn.CONVERTERS),
         "mnn_written": sorted(MNN_WRITTEN),
         "tensorrt": sorted(tensorrt.CONVERTERS),

@@ -247,3 +247,17 @@ def test_damaged_files(save, tmp_path):
     path.write_bytes(whole[: len(whole) // 2])
     with pytest.raises(gf.ModelError, match="cut off"):
         gf.load(path)
+
+
+@pytest.mark.parametrize("part", ["data/0", "data/1", "constants/0"])
+def test_a_short_weight_with_a_right_checksum(part, tmp_path):
+    linear, scale = nn.Linear(30, 20).half(), torch.rand(20)
+    module = nn.Sequential(linear, Call(lambda x: x * scale))
+    path = traced_file(module, [torch.randn(4, 30).half()], tmp_path)
+    with pytest.raises(gf.ModelError, match=rf"damaged \(traced/{part} has \d+ of its \d+ bytes"):
+        gf.load(edited(path, part, lambda data: data[:-2]))
+
+
+def test_ops_are_listed(capsys):
+    assert main(["ops", "--json"]) == 0
+    assert {"amax", "max_pool2d", "torchvision::nms"} <= set(json.loads(capsys.readouterr().out)["torch"])

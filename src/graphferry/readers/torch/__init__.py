@@ -20,6 +20,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphferry.errors import ModelError, printable
+from graphferry.readers.torch.storages import short_records
 
 SUFFIXES = (".pt", ".pt2", ".pth", ".ts", ".jit", ".torchscript")
 _ARCHIVE = rb"PK\x03\x04.{26}[^/]*/(data\.pkl|data/|\.data/|code/|models/|archive_format|extra/)"
@@ -56,6 +57,15 @@ def _format(path: Path) -> str | None:
     if _OLD_PROGRAM in names:
         raise ModelError(f"{path} is in the .pt2 format of torch 2.7 or earlier; load it and save it again with 2.11+")
     return "pt2" if "archive_format" in names else "script" if "constants.pkl" in names else None
+
+
+def translated_ops() -> list[str]:
+    """The ops that have a translation, or none if PyTorch isn't installed. Others are read by their decompositions."""
+    if importlib.util.find_spec("torch") is None:
+        return []
+    from graphferry.readers.torch import ops
+
+    return sorted({name.partition(".")[0] for name in (*ops.TRANSLATIONS, *ops.borrowed.BORROWED)})
 
 
 def read(source: Any, example: Any = None, ranges: Mapping[str, Any] | None = None) -> ir.Model:
@@ -106,7 +116,8 @@ def _look_through(path: Path) -> None:
         try:
             texts = [archive.read(entry) for entry in entries if entry.filename.endswith((".py", ".json"))]
             damaged = None if _format(path) == "pt2" else archive.testzip()  # Those are checked as they are read.
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError) as error:
+            damaged = damaged or next(short_records(archive), None)
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, TypeError) as error:
             damaged = str(error)
     if damaged:
         raise ModelError(printable(f"{path} is damaged ({damaged}); fetch it again"))
