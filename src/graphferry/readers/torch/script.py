@@ -236,8 +236,8 @@ def _operator(node: Any, xs: list[Any]) -> Any:
         raise Decline("a size or an argument that it needs fixed is computed from data") from error
 
 
-@functools.cache
 def _overload(schema: str) -> Any:
+    """Looked up each time: a custom op that is defined again leaves its earlier handle dangling."""
     namespace, _, name = schema.split("(")[0].partition("::")
     name, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
