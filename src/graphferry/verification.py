@@ -1,33 +1,29 @@
 """`verify`: do two runs of a model give the same numbers?"""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 import graphferry as gf
-from graphferry import assembling, files, frameworks, passes, readers
+from graphferry import assembling, files, frameworks, passes
 from graphferry.accuracy import INT8_TOLERANCE, MNN_TOLERANCE, TOLERANCES, Comparison, Status, compare
-from graphferry.backends import mnn
 from graphferry.backends.cuda.runtime.devices import open_device
-from graphferry.backends.onnxruntime import Runner, StockSession
+from graphferry.backends.onnxruntime import Runner
 from graphferry.choosing import BUILDERS
 from graphferry.divergence import Layer, Search, Side
 from graphferry.errors import BackendError, Error, InputError, printable
-from graphferry.examples import Arrays, Example, check_example, describe, inputs_line, run_on_generated
+from graphferry.examples import Arrays, Example, NoExample, describe, inputs_line
 from graphferry.graph import RANDOM_OPS, clone, subgraphs
 from graphferry.model import Model, load
-from graphferry.opening import is_engine_file, open_engine
+from graphferry.opening import is_engine_file
 from graphferry.passes.ranges import overflowing
-
-Run = Callable[[Arrays], Arrays]
+from graphferry.runs import Candidate, Reference, is_torch, origin, unsimplified
 
 _ROUNDING = {"fp32": 2.0**-21, "tf32": 2.0**-11, "fp16": 2.0**-11}  # For fp32, a few roundings' worth.
 _FEWEST_ALIKE = 16  # Fewer equal elements than this may well be a shape or a count.
@@ -111,40 +107,24 @@ def verify(
         raise InputError("expected outputs need the inputs that they were recorded for (--input or example=)")
 
     generated = inputs is None and expected is None
-    run: Run
-    with ExitStack() as stack:
-        source, engine, stock = (loaded or model) if other is None else other, None, "ONNX Runtime"
-        as_mnn = loaded if _is_file(other) and readers.mnn.recognizes(Path(other)) else None
-        if backend in ("auto", "onnxruntime") and _is_onnx_file(other):
-            run = StockSession(os.fspath(other), threads).run
-        elif as_mnn and backend in ("auto", "mnn") and mnn.is_installed():
-            readers.read(other)  # MNN itself crashes on a damaged file.
-            run, stock = _named(mnn.Module(Path(other), as_mnn.graph.graph, threads).run, as_mnn), "MNN"
-        else:
-            own_shapes = shapes if other is not None and not is_engine_file(other) else None
-            engine = stack.enter_context(open_engine(source, backend, precision, None, own_shapes, device, threads))
-            if as_mnn:
-                run = partial(_run_retyped, engine, as_mnn)
-            else:
-                run, inputs = engine.run, None if inputs is None else check_example(engine.inputs, inputs, {})
-        if loaded is None or expected is not None:
-            got = run(inputs := inputs or {})
-            reference, description, want = None, "the recorded outputs", _by_name(expected, list(got))
-        else:
-            reference, description = _reference(model, loaded, threads)
-            if generated:
-                inputs, want = run_on_generated(reference, loaded.inputs, loaded.shapes)
-            else:
-                want = reference(inputs)
-            got = run(inputs)
-        where = f"in stock {stock}" if engine is None else f"on {engine.backend} in {engine.precision}"
-        how = ("mnn" if as_mnn else "onnxruntime", "fp32") if engine is None else (engine.backend, engine.precision)
-        # Another model may have been saved in `precision`, whatever it now runs in.
-        if engine is not None and (other is None or engine.precision != "fp32"):
-            precision = engine.precision
+    candidate = Candidate(loaded or model, other, backend, precision, shapes, device, threads)
+    reference = None if loaded is None or expected is not None else Reference(model, loaded, threads)
+    if reference is None:
+        inputs, got = candidate.run({} if inputs is None else inputs)
+        description, want = "the recorded outputs", _by_name(expected, list(got))
+    else:
+        try:
+            inputs, want = reference.run(inputs)
+        except NoExample:
+            candidate.run(None)  # That it doesn't load would be the greater fault.
+            raise
+        description, got = reference.description, candidate.run(inputs)[1]
+    how = candidate.how
+    if other is None or how[1] != "fp32":  # Another model may have been saved in `precision`, whatever it now runs in.
+        precision = how[1]
 
     notes, own, allowed = [], want, max(TOLERANCES[precision], MNN_TOLERANCE * (how[0] == "mnn"))
-    if loaded and reference and framework and not _is_torch(loaded) and (found := frameworks.find(_origin(loaded))):
+    if loaded and reference and framework and not is_torch(loaded) and (found := frameworks.find(origin(loaded))):
         try:
             want, description = found.run(inputs, list(own), threads), f"the source in {found.name}"
             allowed = max(allowed, found.least_tolerance, INT8_TOLERANCE * _is_quantised(loaded))
@@ -153,18 +133,18 @@ def verify(
     tolerance = allowed if tolerance is None else tolerance
     outputs = _compare_all(got, want, tolerance)
     if reference and any(result.status == "failed" for result in outputs.values()):
-        outputs = _excuse_unstable(outputs, own, reference(_nudged(inputs, _ROUNDING[precision])), tolerance)
+        outputs = _excuse_unstable(outputs, own, reference.run(_nudged(inputs, _ROUNDING[precision]))[1], tolerance)
     for name in _random_outputs(loaded.graph.graph) if loaded else ():
         if not outputs[name] and name in got:
             outputs[name] = Comparison("inconclusive", outputs[name].error, "it depends on a random op")
     named = model if other is None else other
-    subject = f"{named if isinstance(named, str | os.PathLike) else 'the model'} {where}"
+    subject = f"{named if isinstance(named, str | os.PathLike) else 'the model'} {candidate.where}"
     report = Verification(subject, description, describe(inputs), generated, tolerance, outputs, notes=notes)
     if loaded is None or not (layers or report.status == "failed"):
         return report
     try:
-        source = _unsimplified(model, loaded) or clone(loaded.graph)
-        second = source if other is None or as_mnn or _is_engine(other) else _second(other, inputs)
+        source = unsimplified(model, loaded) or clone(loaded.graph)
+        second = source if other is None or candidate.mnn_source or _is_engine(other) else _second(other, inputs)
         execute = partial(_execute, *how, device, threads)
         return _located(report, Search(source, Side(second, execute), inputs, tolerance, threads), save_node)
     except Error as error:
@@ -195,15 +175,11 @@ def _execute(
 
 def _second(other: Any, inputs: Arrays) -> ir.Model:
     model = load(other, inputs)
-    return _unsimplified(other, model) or clone(model.graph)
+    return unsimplified(other, model) or clone(model.graph)
 
 
 def _is_engine(source: Any) -> bool:
     return is_engine_file(source) or isinstance(source, gf.Engine)
-
-
-def _is_torch(model: Model) -> bool:
-    return "eager" in model.graph.meta
 
 
 def _is_quantised(model: Model) -> bool:
@@ -213,53 +189,6 @@ def _is_quantised(model: Model) -> bool:
         or (node.op_type == "Round" and any(n.op_type == "Clip" for n in (*node.predecessors(), *node.successors())))
         for node in model.graph.graph.all_nodes()
     )
-
-
-def _origin(model: Model) -> Path | None:
-    return model.sources[0] if model.sources and model.sources[0].is_file() else None
-
-
-def _unsimplified(source: Any, model: Model) -> ir.Model | None:
-    """The source read again, if that can be done."""
-    origin = source if isinstance(source, onnx.ModelProto) else _origin(model)
-    return None if origin is None or _is_torch(model) else readers.read(origin)
-
-
-def _is_file(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike) and Path(source).is_file()
-
-
-def _is_onnx_file(source: Any) -> bool:
-    return _is_file(source) and readers.onnx.recognizes(Path(source))
-
-
-def _named(run: Callable[[list[np.ndarray]], list[np.ndarray]], model: Model) -> Run:
-    def by_name(inputs: Arrays) -> Arrays:
-        results = run([inputs[spec.name] for spec in model.inputs])
-        return {spec.name: result for spec, result in zip(model.outputs, results, strict=True)}
-
-    return by_name
-
-
-def _run_retyped(engine: "gf.Engine", source: Model, inputs: Arrays) -> Arrays:
-    """An .mnn file has int32 and float32 where its source may have other types."""
-    types = {spec.name: spec.dtype for spec in source.outputs}
-    results = engine.run({name: mnn.narrowed(name, x) for name, x in inputs.items()})
-    return {name: y.astype(types.get(name, y.dtype)) for name, y in results.items()}
-
-
-def _reference(source: Any, model: Model, threads: int | None) -> tuple[Run, str]:
-    """The run that shares least with the one being checked, and its description."""
-    if eager := model.graph.meta.get("eager"):
-        return eager(), "the source in PyTorch"
-    origin = _origin(model)
-    with suppress(BackendError):  # ONNX Runtime may not know the file's opset.
-        if _is_onnx_file(origin):
-            return StockSession(str(origin), threads).run, "the source file in stock ONNX Runtime"
-    plain = _unsimplified(source, model)
-    run = _named(Runner(plain or model.graph, threads).run, model)
-    state = "loaded model" if plain is None else "source as graphferry reads it, unsimplified,"
-    return run, f"the {state} on the CPU (not the source framework)"
 
 
 def _by_name(expected: Any, names: list[str]) -> Arrays:

@@ -16,11 +16,12 @@ from graphferry import opsets
 from graphferry.backends.numpy_kernels import Segments
 from graphferry.errors import BackendError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, clone, composites, custom, nans, op_name, subgraphs
-from graphferry.writers.onnx import large_weights, refer_outside, standardize
+from graphferry.writers.onnx import large_weights, raw_bytes, refer_outside, standardize
 
 _MOST_BUFFER_BYTES = 2**31  # A larger tensor is taken only as an OrtValue, which can't hold packed types.
 # One folds a Pad of zeros into a MaxPool, which pads with -inf. The other makes a node that is slower than its parts.
 _UNWANTED = ["Pad_Fusion", "SkipLayerNormFusion"]
+_COPYING = ["ConvAddFusion", "ConvBNFusion", "ConvMulFusion", "MatMul_BatchNormalization_Fusion", "NchwcTransformer"]
 _NO_KERNEL = re.compile("Could not find an implementation|is not a registered function/op")
 
 
@@ -36,30 +37,42 @@ def _runtime() -> ModuleType:
     return onnxruntime
 
 
-def open_session(model: bytes | str, threads: int | None = None, weights: Mapping[str, Any] | None = None) -> Any:
-    """A CPU session for a serialized model or a path. `weights` holds (name, tensor) by external location."""
+def open_session(
+    model: bytes | str, threads: int | None = None, weights: Mapping[str, Any] | None = None, lean: bool = False
+) -> Any:
+    """A CPU session for a serialized model or a path. `weights` holds (name, tensor) by external location.
+
+    A `lean` one is slower, as it reads the weights where they lie, and makes no folded or packed copies of them.
+    """
     runtime = _runtime()
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # Errors come back as exceptions.
     options.intra_op_num_threads = threads or 0
+    if lean:
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     buffers, values = {}, {}
     for location, (name, tensor) in (weights or {}).items():
         if tensor.nbytes < _MOST_BUFFER_BYTES or tensor.dtype.bitwidth < 8:
-            buffers[location] = _raw(tensor)
+            buffers[location] = raw_bytes(tensor)
         else:
-            data = _raw(tensor).view(f"u{tensor.dtype.bitwidth // 8}").reshape(tensor.shape.numpy())
+            data = raw_bytes(tensor).view(f"u{tensor.dtype.bitwidth // 8}").reshape(tensor.shape.numpy())
             values[name] = runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(data, int(tensor.dtype))
     if buffers:
         sizes = [len(buffer) for buffer in buffers.values()]
         options.add_external_initializers_from_files_in_memory(list(buffers), list(buffers.values()), sizes)
     if values:
         options.add_external_initializers(list(values), list(values.values()))
+    disabled = _UNWANTED + _COPYING * lean
     try:
-        return runtime.InferenceSession(
-            model, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=_UNWANTED
+        session = runtime.InferenceSession(
+            model, options, ["CPUExecutionProvider"], enable_fallback=False, disabled_optimizers=disabled
         )
     except Exception as error:  # Its exception classes share no other base.
         raise BackendError(f"ONNX Runtime cannot load the model: {_explain(error)}") from error
+    session.borrowed = (buffers, values) if lean else None  # They must outlive it.
+    return session
 
 
 def _explain(error: Exception) -> str:
@@ -67,12 +80,6 @@ def _explain(error: Exception) -> str:
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:[^\n(]*::[^\n]*?\)(?: const)?(?: \[with [^\]]*\])?|\w+) ", "", text)
     return printable(" ".join(text.split()))
-
-
-def _raw(tensor: ir.TensorProtocol) -> np.ndarray:
-    if tensor.dtype.bitwidth < 8:
-        return np.frombuffer(tensor.tobytes(), np.uint8)
-    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
 
 
 def without_kernels(model: ir.Model) -> list[tuple[str, str, str]]:
@@ -111,8 +118,8 @@ def without_kernels(model: ir.Model) -> list[tuple[str, str, str]]:
 class Runner:
     """Takes and returns arrays in the graph's order. The model is left as it is."""
 
-    def __init__(self, model: ir.Model, threads: int | None = None) -> None:
-        self._segments = Segments(model, lambda part: Runner(part, threads)) if custom.uses(model) else None
+    def __init__(self, model: ir.Model, threads: int | None = None, lean: bool = False) -> None:
+        self._segments = Segments(model, lambda part: Runner(part, threads, lean)) if custom.uses(model) else None
         if self._segments is not None:
             return
         source, model = model, standardize(nans.guard(model))
@@ -128,7 +135,7 @@ class Runner:
             weights[f"weight{index}"] = value.name, tensor
             refer_outside(value, f"weight{index}", 0)
         try:
-            self._session = open_session(ir.to_proto(model).SerializeToString(), threads, weights)
+            self._session = open_session(ir.to_proto(model).SerializeToString(), threads, weights, lean)
         except BackendError as error:
             if _NO_KERNEL.search(str(error)) and (nodes := without_kernels(source)):
                 raise UnsupportedError("run on onnxruntime", nodes) from error
@@ -148,8 +155,8 @@ class Runner:
 class StockSession:
     """An ONNX file as ONNX Runtime alone reads it, with none of graphferry's changes."""
 
-    def __init__(self, model: bytes | str, threads: int | None = None) -> None:
-        self._session = open_session(model, threads)
+    def __init__(self, model: bytes | str, threads: int | None = None, lean: bool = False) -> None:
+        self._session = open_session(model, threads, lean=lean)
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

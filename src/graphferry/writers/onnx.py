@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
@@ -86,6 +88,13 @@ def refer_outside(value: ir.Value, location: str, offset: int) -> None:
     value.const_value = ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name)
 
 
+def raw_bytes(tensor: ir.TensorProtocol) -> np.ndarray:
+    """As ONNX stores the tensor; a view of it where possible."""
+    if tensor.dtype.bitwidth < 8:
+        return np.frombuffer(tensor.tobytes(), np.uint8)
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
+
+
 def write(model: ir.Model, path: Path, sources: Iterable[Path] = ()) -> None:
     """Writes, and uses up, a model from `standardize`. Large weights go to `path` + '.data'."""
     weights = large_weights(model.graphs())
@@ -96,5 +105,31 @@ def write(model: ir.Model, path: Path, sources: Iterable[Path] = ()) -> None:
                 for value, tensor in weights:
                     file.write(bytes(-file.tell() % _ALIGNMENT))
                     refer_outside(value, side.name, file.tell())
-                    file.write(tensor.tobytes())
-        temporary.write_bytes(ir.to_proto(model).SerializeToString())
+                    file.write(raw_bytes(tensor).data)
+            weights = []
+        with temporary.open("wb") as file:
+            _stream(model, [(v, t) for v, t in weights if v.graph is model.graph], file)
+
+
+def _stream(model: ir.Model, weights: list[tuple[ir.Value, ir.TensorProtocol]], file: BinaryIO) -> None:
+    """Protobuf would hold two more copies of the weights, so their fields are appended to the graph's one by one."""
+    heads = []
+    for value, tensor in weights:
+        del model.graph.initializers[value.name or ""]
+        head = onnx.TensorProto(name=value.name, data_type=int(tensor.dtype), dims=tensor.shape.numpy())
+        inner = head.SerializeToString() + _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
+        heads.append(_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(inner) + tensor.nbytes) + inner)
+    proto = ir.to_proto(model)
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    size = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for _, tensor in weights)
+    file.write(proto.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
+    for start, (_, tensor) in zip(heads, weights, strict=True):
+        file.write(start)
+        file.write(raw_bytes(tensor).data)
+
+
+def _field(number: int, length: int) -> bytes:
+    """What precedes `length` bytes of a protobuf field whose number is under 16."""
+    digits = [length >> shift & 127 for shift in range(0, length.bit_length() or 1, 7)]
+    return bytes([number << 3 | 2, *(digit | 128 for digit in digits[:-1]), digits[-1]])

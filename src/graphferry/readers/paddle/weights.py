@@ -1,9 +1,10 @@
-"""Maps a model's weights into memory, checking each against the graph: the records carry no names."""
+"""Reads a model's weights, checking each against the graph: the records carry no names."""
 
 import math
-import mmap
 import struct
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -12,9 +13,6 @@ from graphferry.errors import ModelError, printable
 from graphferry.readers.paddle.files import PaddleFiles, damaged
 from graphferry.readers.paddle.program import DTYPES, Declared, Program, T, flatten, walk
 from graphferry.readers.paddle.schema import TensorDesc
-
-# A mapping keeps its file open, and a model split into a file per weight can have thousands of small ones.
-_MAP_FROM_BYTES = 1 << 20
 
 
 def load(files: PaddleFiles, program: Program) -> dict[str, np.ndarray]:
@@ -47,28 +45,39 @@ def _acceptable(program: Program) -> dict[str, list[Declared]]:
 
 
 def _records(path: Path, wanted: dict[str, list[Declared]]) -> dict[str, np.ndarray]:
-    data = _contents(path)
-    arrays, offset = {}, 0
+    """Each array has memory of its own, which is aligned, and is freed once the weight is folded into another."""
+    try:
+        with path.open("rb") as file:
+            arrays = {}
+            for name, dtype, dims, offset in list(_layout(path, file, wanted)):
+                file.seek(offset)
+                arrays[name] = np.fromfile(file, dtype, math.prod(dims)).reshape(dims)
+            return arrays
+    except OSError as error:
+        raise ModelError(printable(f"cannot read {path}: {error.strerror}")) from error
+
+
+def _layout(path: Path, file: BinaryIO, wanted: dict[str, list[Declared]]) -> Iterator[tuple[str, Any, Any, int]]:
+    """Each tensor's name, type and shape, and where its elements start."""
+    size, offset = path.stat().st_size, 0
     for name, options in wanted.items():
-        if offset == len(data):
+        if offset == size:
             raise damaged(path, f"is cut off or belongs to another model: it ends before tensor '{name}'")
         try:
-            stored, offset = _header(data, offset)
-        except (struct.error, OverflowError):
+            stored, offset = _header(file, offset, size)
+        except struct.error:
             raise damaged(path, f"is cut off: it ends inside tensor '{name}'") from None
         except (ValueError, KeyError, DecodeError):
             raise damaged(path, f"is damaged or not a Paddle weights file: tensor '{name}' is unreadable") from None
         if not any(_fits(stored, declared) for declared in options):
             raise damaged(path, f"doesn't fit the graph: tensor '{name}' should be {options[0]}, but is {stored}")
         assert stored.dtype is not None and stored.dims is not None
-        dtype, count = stored.dtype.numpy(), math.prod(stored.dims)
-        if offset + count * dtype.itemsize > len(data):
+        yield name, stored.dtype.numpy(), stored.dims, offset
+        offset += math.prod(stored.dims) * stored.dtype.numpy().itemsize
+        if offset > size:
             raise damaged(path, f"is cut off: it ends inside tensor '{name}'")
-        arrays[name] = np.frombuffer(data, dtype, count, offset).reshape(stored.dims)
-        offset += count * dtype.itemsize
-    if offset != len(data):
-        raise damaged(path, f"doesn't fit the graph: {len(data) - offset} bytes follow the last tensor, '{name}'")
-    return arrays
+    if offset != size:
+        raise damaged(path, f"doesn't fit the graph: {size - offset} bytes follow the last tensor, '{name}'")
 
 
 def _fits(stored: Declared, declared: Declared) -> bool:
@@ -77,27 +86,23 @@ def _fits(stored: Declared, declared: Declared) -> bool:
     return same_sizes and stored.dtype == declared.dtype
 
 
-def _contents(path: Path) -> bytes | mmap.mmap:
-    try:
-        with path.open("rb") as file:
-            small = path.stat().st_size < _MAP_FROM_BYTES
-            return file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise ModelError(printable(f"cannot read {path}: {error.strerror}")) from error
-
-
-def _header(data: bytes | mmap.mmap, offset: int) -> tuple[Declared, int]:
+def _header(file: BinaryIO, offset: int, size: int) -> tuple[Declared, int]:
     """A record's type, and where its elements start."""
-    version, levels = struct.unpack_from("<IQ", data, offset)
+
+    def unpack(form: str, at: int) -> tuple[Any, ...]:
+        file.seek(min(at, size))
+        return struct.unpack(form, file.read(struct.calcsize(form)))
+
+    version, levels = unpack("<IQ", offset)
     if version or levels > 64:
         raise ValueError
     offset += 12
     for _ in range(levels):
-        offset += 8 + struct.unpack_from("<Q", data, offset)[0]
-    version, length = struct.unpack_from("<II", data, offset)
+        offset += 8 + unpack("<Q", offset)[0]
+    version, length = unpack("<II", offset)
     if version or length > 1024:
         raise ValueError
-    desc = TensorDesc.FromString(struct.unpack_from(f"{length}s", data, offset + 8)[0])
+    desc = TensorDesc.FromString(unpack(f"{length}s", offset + 8)[0])
     if min(desc.dims, default=0) < 0:
         raise ValueError
     return Declared(DTYPES[desc.dtype], tuple(desc.dims)), offset + 8 + length
