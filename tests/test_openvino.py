@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 from onnx_graphs import assert_same, f32, parse, stock
 from op_cases import CASES
-from op_cases_base import Case, H, W, f
-from pass_checks import assert_close, assert_same_results, ops, session
+from pass_checks import assert_close, session
 from random_graphs import random_graph
 from random_layers import random_layer
 from test_ops import check
@@ -21,7 +20,6 @@ import graphferry as gf
 from graphferry import choosing
 from graphferry.backends import onnxruntime
 from graphferry.backends.openvino import runner
-from graphferry.passes.cpu import tuned_for
 
 lenient = pytest.mark.filterwarnings("ignore:OpenVINO is not exact", "error:OpenVINO gets")
 strict = pytest.mark.filterwarnings("error:OpenVINO")
@@ -164,7 +162,7 @@ def slowed(monkeypatch, kind, seconds, change=lambda y: y):
 def test_auto_takes_the_faster_backend_if_it_agrees(delay, change, chosen, monkeypatch):
     slowed(monkeypatch, onnxruntime.Runner, 0.02)
     slowed(monkeypatch, runner.Runner, delay, change)
-    monkeypatch.setattr(choosing, "_MOST_RUNS", 3)
+    monkeypatch.setattr(choosing, "_FEWEST_RUNS", 3)
     engine = gf.compile(DENSE, threads=1)
     assert engine.backend == engine.placement[0].backend == chosen
     assert_same([engine(f32(3, 64))], stock(DENSE, f32(3, 64)))
@@ -175,7 +173,7 @@ def test_a_fault_at_a_later_size_is_caught(backend, monkeypatch):
     attempt = runner.Runner._attempt
     monkeypatch.setattr(runner.Runner, "_attempt", lambda self, xs: attempt(self, [xs[0] + (len(xs[0]) == 5)]))
     slowed(monkeypatch, onnxruntime.Runner, 0.02)
-    monkeypatch.setattr(choosing, "_MOST_RUNS", 3)
+    monkeypatch.setattr(choosing, "_FEWEST_RUNS", 3)
     engine = gf.compile(DENSE, backend, example=(f32(3, 64),), threads=1)
     assert engine.backend == "openvino"
     assert_same([engine(f32(3, 64))], stock(DENSE, f32(3, 64)))
@@ -191,34 +189,6 @@ def test_without_openvino(monkeypatch):
     assert report.backend == "onnxruntime" and "pip install" in report.skipped["openvino"]
 
 
-def conv(g, x, channels=32):
-    return g.Conv(x, g.w(channels, 3, 1, 1), g.w(channels))
-
-
-def gated(g, x):
-    y = conv(g, x)
-    return g.Add(y, g.Mul(y, g.HardSigmoid(g.GlobalAveragePool(y))))
-
-
-IMAGE = f(2, 3, H, W)
-REWRITES = [
-    ("onnxruntime", "Add", lambda g, x: g.Add(g.Mul(g.HardSwish(conv(g, x)), 1.5), g.w(32, 1, 1)), 0),
-    ("onnxruntime", "Add", lambda g, x: g.Add(g.Relu(conv(g, x)), g.w(2, 32, 1, 1)), 1),
-    ("onnxruntime", "Add", lambda g, x: g.Add(g.Relu(conv(g, x, 24)), 0.5), 1),
-    ("onnxruntime", "PRelu", lambda g, x: g.PRelu(conv(g, x), g.w(32, 1, 1)), 0),
-    ("onnxruntime", "PRelu", lambda g, x: g.PRelu(conv(g, x), g.w(2, 1, 1, 1)), 1),
-    ("onnxruntime", "Mul", gated, 1),
-    ("openvino", "ConvTranspose", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 3, 3), g.w(5), strides=[3, 3]), 0),
-    ("openvino", "ConvTranspose", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2]), 0),
-    ("openvino", "ConvTranspose", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2], group=3), 1),
-    ("openvino", "ConvTranspose", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2], pads=[1] * 4), 1),
-]
-
-
-@pytest.mark.parametrize(("backend", "op", "write", "left"), REWRITES)
-def test_rewrites_for_each_runtime(backend, op, write, left, monkeypatch):
-    monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    case = Case("rewrite", write, IMAGE)
-    tuned = tuned_for(backend, gf.load(case.model()).graph)
-    assert ops(tuned)[op] == left
-    assert_same_results(tuned, case.model(), case.feeds(), 1e-6, optimized=True)
+def test_auto_times_openvino_alone_on_an_input_that_says_nothing(monkeypatch):
+    slowed(monkeypatch, onnxruntime.Runner, 0.005)
+    assert gf.compile(DENSE, example=(np.zeros((3, 64), np.float32),), threads=1).backend == "openvino"

@@ -15,7 +15,7 @@ from graphferry.program import Program
 BUILDERS = {"onnxruntime": assembling.on_cpu, "openvino": assembling.on_openvino, "mnn": assembling.on_mnn}
 SHORTEST_RACED = 3e-4  # seconds; on less, OpenVINO's cost for each call outweighs any gain
 _MOST_SEGMENTS = 5
-_MOST_RUNS, _MOST_SECONDS = 20, 0.5
+_FEWEST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 10, 0.15, 0.5
 
 
 def cpu_program(model: Model, backend: str, threads: int | None) -> tuple[str, Program]:
@@ -53,17 +53,22 @@ def _faster_than(program: Program, model: Model, threads: int | None) -> Program
         return None
     if any(isinstance(want, list) or compare(got, want, TOLERANCES["fp32"]).status == "failed" for got, want in pairs):
         return None
-    for step in rival.steps:
-        if step.segment.backend == "openvino":
-            step.runner.skips_new_sizes = True
-    return rival if _seconds(rival, inputs) < best else None
+    runners = [step.runner for step in rival.steps if step.segment.backend == "openvino"]
+    for runner in runners:
+        runner.checking = False  # On an input that says nothing, each timed call would run on both backends.
+    faster = _seconds(rival, inputs) < best
+    for runner in runners:
+        runner.checking = runner.skips_new_sizes = True
+    return rival if faster else None
 
 
 def _seconds(program: Program, inputs: list[Any]) -> float:
-    """The least time of a few runs, which other work on the machine disturbs least."""
+    """The least time of some runs, which other work disturbs least. They outlast the other side's spinning threads."""
     times: list[float] = []
-    while len(times) < _MOST_RUNS and sum(times) < _MOST_SECONDS:
+    while sum(times) < (_MOST_SECONDS if len(times) < _FEWEST_RUNS else _LEAST_SECONDS):
         start = time.perf_counter()
         program.run(inputs)
         times.append(time.perf_counter() - start)
+        if times[-1] < SHORTEST_RACED:
+            break
     return min(times)

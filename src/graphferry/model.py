@@ -16,6 +16,7 @@ from graphferry.examples import Example, Ranges, check_example
 from graphferry.files import StrPath, check_target, replacing
 from graphferry.graph import clone
 from graphferry.graph.shapes import name_input_dims
+from graphferry.passes.cpu import tuned_for
 from graphferry.passes.fp16 import to_float16
 from graphferry.passes.ranges import overflowing
 from graphferry.signature import TensorSpec
@@ -46,7 +47,7 @@ class Model:
             if opset is not None or precision not in mnn_writer.PRECISIONS:
                 raise InputError("an .mnn file has no opset, and holds its weights in fp32, fp16 or int8")
             check_target(path, self.sources)
-            return mnn_writer.write(self.graph, path, precision, self.sources)
+            return mnn_writer.write(tuned_for("mnn", self.graph), path, precision, self.sources)
         if path.suffix.lower() in tensorrt.SUFFIXES:
             if opset is not None or precision not in ("fp32", "tf32", "fp16"):
                 raise InputError("a TensorRT plan has no opset, and computes in fp32, tf32 or fp16")

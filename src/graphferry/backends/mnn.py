@@ -16,6 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphferry.errors import BackendError, InputError, printable
+from graphferry.passes.cpu import tuned_for
 from graphferry.writers import mnn as writer
 
 _LOCK = threading.RLock()  # MNN's tensors and thread pool belong to the process.
@@ -94,6 +95,6 @@ class Runner(Module):
 
     def __init__(self, model: ir.Model, threads: int | None = None) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="graphferry-")
-        writer.write(model, path := Path(self._folder.name, "model.mnn"))
+        writer.write(tuned_for("mnn", model), path := Path(self._folder.name, "model.mnn"))
         super().__init__(path, model.graph, threads)
         path.unlink()  # Only a side file is read later.

@@ -92,7 +92,7 @@ def _chains(last: ir.Node | None, ops: tuple[str, ...]) -> list[Affine]:
     return chains
 
 
-def _stored(like: ir.Value, *arrays: np.ndarray) -> list[np.ndarray] | None:
+def stored_like(like: ir.Value, *arrays: np.ndarray) -> list[np.ndarray] | None:
     """The arrays in the type of `like`, unless that loses more than float32's rounding would."""
     assert like.dtype is not None
     results = [np.asarray(array).astype(like.dtype.numpy()) for array in arrays]
@@ -127,7 +127,7 @@ def _apply(g: Rewriter, x: ir.Value, scale: np.ndarray, shift: np.ndarray) -> ir
 @SCALES("Mul", "Div")
 def merged_scales(g: Rewriter, node: ir.Node) -> ir.Value | None:
     if (outer := scaled(node)) and (inner := scaled(only_from(outer[0], node, "Mul", "Div"))):
-        stored = _stored(inner[0], np.asarray(outer[1] * inner[1]))
+        stored = stored_like(inner[0], np.asarray(outer[1] * inner[1]))
         return g.Mul(inner[0], stored[0]) if stored else None
     return None
 
@@ -165,7 +165,7 @@ def into_producer(g: Rewriter, node: ir.Node) -> ir.Value | None:
     factors = factors.reshape(factors.shape + (1,) * (w.ndim - factors.ndim))
     unchanged = np.all(scale == 1)
     offset = chain.shift if op == "MatMul" else b * options.get("beta", 1.0) * scale + shift
-    if (stored := _stored(chain.x, offset, *([] if unchanged else [w * factors]))) is None:
+    if (stored := stored_like(chain.x, offset, *([] if unchanged else [w * factors]))) is None:
         return None
     weights = weights if unchanged else stored[1]
     if op == "MatMul":
@@ -178,7 +178,7 @@ def _into_norm(g: Rewriter, norm: ir.Node, chain: Affine, w: np.ndarray, b: np.n
     scale, shift = w * chain.scale, b * chain.scale + chain.shift + np.zeros(w.shape)
     if list(w.shape) != shape or not scale.size == shift.size == w.size:
         return None
-    stored = _stored(chain.x, scale.reshape(w.shape), shift.reshape(w.shape))
+    stored = stored_like(chain.x, scale.reshape(w.shape), shift.reshape(w.shape))
     return g.like(norm, norm.inputs[0], *stored) if stored else None
 
 
@@ -199,7 +199,7 @@ def into_transposed_norm(g: Rewriter, node: ir.Node) -> ir.Value | None:
 @RULES(*_ARITHMETIC)
 def merged_chain(g: Rewriter, node: ir.Node) -> ir.Value | None:
     for chain in _chains(node, _ARITHMETIC)[:-1]:
-        if chain.largest_shift > _LARGEST_SHIFT or (stored := _stored(chain.x, chain.scale, chain.shift)) is None:
+        if chain.largest_shift > _LARGEST_SHIFT or (stored := stored_like(chain.x, chain.scale, chain.shift)) is None:
             continue
         scale, shift = stored
         given = sum(x.const_value.size for n in chain.nodes for x in operands(n) if x.const_value is not None)
@@ -229,7 +229,7 @@ def into_convolution(g: Rewriter, node: ir.Node) -> ir.Value | None:
             continue
         grouped = w.reshape(groups, len(w) // groups, w.shape[1], -1)
         scale, shift = (c.reshape(groups, 1, -1, 1) for c in (scale, shift))
-        if stored := _stored(x, (grouped * scale).reshape(w.shape), b + (grouped * shift).sum((2, 3)).ravel()):
+        if stored := stored_like(x, (grouped * scale).reshape(w.shape), b + (grouped * shift).sum((2, 3)).ravel()):
             return g.like(node, chain.x, *stored)
     return None
 
@@ -261,6 +261,6 @@ def per_channel(last: ir.Node) -> tuple[ir.Value, np.ndarray, np.ndarray] | None
         scale, shift = (along(part, len(shape), 1, shape[1]) for part in (chain.scale, chain.shift))
         if scale is None or shift is None or chain.largest_shift > _LARGEST_SHIFT:
             continue
-        if stored := _stored(chain.x, scale, shift):
+        if stored := stored_like(chain.x, scale, shift):
             return chain.x, stored[0], stored[1]
     return None

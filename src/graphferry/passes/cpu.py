@@ -1,38 +1,40 @@
-"""Rewrites that suit one CPU runtime's kernels. They are made as an engine is built, and never written to a file."""
+"""Rewrites that suit one CPU runtime's kernels. They are made as an engine is built or an .mnn file written."""
 
 import platform
 
 import numpy as np
 import onnx_ir as ir
 
-from graphferry.graph import attributes, clone, constant
+from graphferry.graph import clone, constant
+from graphferry.passes import layers
 from graphferry.passes.affine import along, per_channel
-from graphferry.passes.matching import Rewriter, Rules, either_order, keeps_shape, made_by, only_from, operands
+from graphferry.passes.matching import Rewriter, Rules, either_order, ints, keeps_shape, made_by, only_from, operands
 from graphferry.passes.rewriting import prune, rewrite
 
 # On x86-64, ONNX Runtime keeps images in blocks of channels for as long as it meets only convolutions and a few others.
 # Any other op costs a change of layout on each side.
-_BLOCKED, _OPENVINO, _BOTH = Rules(), Rules(), Rules()
-_BLOCK = 16
+_BLOCKED, _BOTH, _MNN = Rules(), Rules(), Rules()
+_BLOCK = 16  # With AVX-512, and half that without.
 _FUSED = ("Relu", "HardSwish", "HardSigmoid", "Clip", "LeakyRelu", "Sigmoid", "Tanh")
 
 
 def tuned_for(backend: str, model: ir.Model) -> ir.Model:
     """A copy with the same results."""
-    blocked = _BLOCKED if platform.machine().lower() in ("x86_64", "amd64") else Rules()
+    blocked = backend == "onnxruntime" and platform.machine().lower() in ("x86_64", "amd64")
+    rules = Rules(layers.RULES, _MNN if backend == "mnn" else _BOTH, _BLOCKED if blocked else Rules())
     model = clone(model)
     with np.errstate(all="ignore"):
-        rewrite(model.graph, Rules(_BOTH, _OPENVINO if backend == "openvino" else blocked), simplify=False)
+        rewrite(model.graph, rules, simplify=False)
     prune(model.graph)
     return model
 
 
-def _blocked_channels(x: ir.Value) -> int:
+def _blocked_channels(x: ir.Value, block: int = _BLOCK) -> int:
     """Of a float32 image in whole blocks that comes from a convolution, perhaps through an activation. Otherwise 0."""
     source = node.inputs[0] if (node := made_by(x, *_FUSED)) else x
     if x.dtype != ir.DataType.FLOAT or x.shape is None or len(x.shape) != 4 or not made_by(source, "Conv"):
         return 0
-    return channels if isinstance(channels := x.shape[1], int) and channels % _BLOCK == 0 else 0
+    return channels if isinstance(channels := x.shape[1], int) and channels % block == 0 else 0
 
 
 def _scaled(g: Rewriter, x: ir.Value, scales: np.ndarray, shifts: np.ndarray | None = None) -> ir.Value:
@@ -57,6 +59,25 @@ def prelu_as_convolutions(g: Rewriter, node: ir.Node) -> ir.Value | None:
     return g.Add(g.Relu(x), _scaled(g, g.Relu(_scaled(g, x, -np.ones(channels))), -slopes))
 
 
+@_BLOCKED("ReduceMean")
+def mean_as_pooling(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    x, axes = operands(node, 2)
+    whole = sorted(axis % 4 for axis in ints(axes) or ()) == [2, 3] and node.attributes.get_int("keepdims") != 0
+    return g.GlobalAveragePool(x) if whole and _blocked_channels(x, _BLOCK // 2) else None
+
+
+@_BLOCKED("Mul")
+def gate_at_full_size(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    """A product stays blocked only if it doesn't broadcast."""
+    for x, gate in either_order(node):
+        if _blocked_channels(x, _BLOCK // 2) and _blocked_channels(gate, _BLOCK // 2):
+            sides = list(x.shape[2:])
+            if list(gate.shape) == [*x.shape[:2], 1, 1] and all(isinstance(n, int) and n > 1 for n in sides):
+                repeating = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+                return g.Mul(x, g.Resize(gate, None, np.array([1, 1, *sides], np.float32), **repeating))
+    return None
+
+
 @_BOTH("Add")
 def gate_with_residual(g: Rewriter, node: ir.Node) -> ir.Value | None:
     """x + x * gate takes one pass over x, if the gate has one value for each channel."""
@@ -68,17 +89,5 @@ def gate_with_residual(g: Rewriter, node: ir.Node) -> ir.Value | None:
     return None
 
 
-@_OPENVINO("ConvTranspose")
-def disjoint_windows(g: Rewriter, node: ir.Node) -> ir.Value | None:
-    """Where the windows tile the result, each pixel is a plain product that is then spread over its window."""
-    (x, weight, bias), options = operands(node, 3), attributes(node)
-    w, b = constant(weight), constant(bias)
-    if w is None or (b is None) != (bias is None) or w.dtype != np.float32 or w.ndim != 4:
-        return None
-    side, extra = w.shape[2], [n for name in ("pads", "output_padding", "output_shape") for n in options.get(name, ())]
-    if [w.shape[3], *options.get("strides", (1, 1))] != [side] * 3 or any(extra):
-        return None
-    if {options.get("group", 1), *options.get("dilations", ())} != {1} or options.get("auto_pad", "NOTSET") != "NOTSET":
-        return None
-    spread = np.ascontiguousarray(w.transpose(2, 3, 1, 0)).reshape(-1, len(w), 1, 1)
-    return g.DepthToSpace(g.Conv(x, spread, None if b is None else np.tile(b, side * side)), blocksize=side)
+_BOTH("ConvTranspose")(layers.disjoint_windows)
+_MNN("ConvTranspose")(layers.narrow_disjoint_windows)  # On more channels, its own op is the faster.

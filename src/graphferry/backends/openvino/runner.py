@@ -79,6 +79,7 @@ class Runner:
         self._source, self._threads, self._count = model, threads, len(model.graph.outputs)
         self._checks: dict[tuple[Any, ...], int] = {}  # by input sizes, how many calls may still be checked
         self._wrong = False
+        self.checking = True
         self.skips_new_sizes = False  # A size that comes only once isn't worth running twice.
         shapes.infer(model := clone(model))
         self._watched = watch(model.graph)
@@ -116,7 +117,7 @@ class Runner:
         if results is None:
             results = self._stand_in.run(inputs)  # If the inputs are at fault, this says so by the node's name.
             warnings.warn("OpenVINO is not exact on these inputs, so ONNX Runtime ran them", Inexact, stacklevel=2)
-        elif checks:
+        elif checks and self.checking:
             results, telling = self._checked(inputs, results)
             self._checks[sizes] = 0 if telling else checks - 1
             if telling and all(x.shape is not None and x.shape.is_static() for x in self._source.graph.inputs):

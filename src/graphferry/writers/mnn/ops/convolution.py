@@ -6,16 +6,13 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from onnx_ir import Value
 
-from graphferry.graph import attributes, constant
+from graphferry.graph import constant
 from graphferry.graph.shorthand import END, Size, dtype_of, fixed_ints, known, number, rank
 from graphferry.mnn_format.schema import Table
 from graphferry.writers.mnn.context import CONVERTERS as op
 from graphferry.writers.mnn.context import Context
-
-_MOST_SHUFFLED = 2  # Channels. With more, the shuffle costs more than it saves.
 
 
 @dataclass(frozen=True)
@@ -101,8 +98,6 @@ def convolution(
 ) -> Value:
     outputs, each, *kernel = fixed_ints(g.sizes(w), "weights' shape")
     window, fields = Window.of(kernel, **options).for_input(g, x, auto_pad), {}
-    if group == 1 and (merged := _merged_with_next(g, w, bias)):
-        return g.Conv(x, *merged, auto_pad=auto_pad or None, **options)
     depthwise = each == 1 and outputs == group > 1
     if known(window.pads) is None or len(kernel) > 2:
         overlapping = all(span >= stride for span, stride in zip(window.spans, window.strides, strict=True))
@@ -122,26 +117,6 @@ def convolution(
         return _by_groups(g, x, w, bias, group, outputs, **window.options)
     kind = "ConvolutionDepthwise" if depthwise else "Convolution"
     return _emit(g, kind, x, w, bias, window, outputs=outputs, inputs=each * group, group=group, **fields)
-
-
-def _merged_with_next(g: Context, w: Value, bias: Value | None) -> tuple[np.ndarray, np.ndarray] | None:
-    """The weights and bias that also do a 1x1 convolution that follows at once, if that saves work."""
-    if (after := g.next_node("Conv")) is None or after.inputs[0] is not g.result:
-        return None
-    operands = [w, bias, *[*after.inputs, None][1:3]]
-    arrays: list[Any] = [np.zeros(()) if each is None else constant(each) for each in operands]
-    if any(array is None for array in arrays):
-        return None
-    first, shift, second, last_shift = arrays
-    options, (outputs, middle), depth = attributes(after), second.shape[:2], first[0].size
-    window = Window.of(second.shape[2:], **options)
-    pointwise = _tiles(window, ()) and window.kernel[0] == 1 and options.get("group", 1) == 1
-    if not pointwise or outputs * depth > middle * (depth + outputs) or first.dtype != np.float32:
-        return None
-    g.absorb(after)
-    mixing = second.reshape(outputs, middle).astype(np.float64)
-    merged = np.tensordot(mixing, first, 1), mixing @ np.broadcast_to(shift, middle) + last_shift
-    return merged[0].astype(np.float32), merged[1].astype(np.float32)
 
 
 def _by_planes(g: Context, x: Value, w: Value, bias: Value | None, group: int, window: Window) -> Value:
@@ -177,57 +152,10 @@ def deconvolution(
     if count == 1:
         options = window.widened().options | {"group": group, "output_padding": [*extra, 0]}
         return g.squeeze(g.ConvTranspose(g.unsqueeze(x, 3), g.unsqueeze(w, 3), bias, **options), 3)
-    if _makes_squares(g.source) and (shuffled := _as_shuffle(g, x)) is not None:
-        return shuffled
     if group > 1 and (each, inputs) != (1, group):
         return _by_groups(g, x, w, bias, group, each * group, output_padding=extra, **window.options)
     kind = "DeconvolutionDepthwise" if group > 1 else "Deconvolution"
     return _emit(g, kind, x, w, bias, window, outputs=each * group, inputs=inputs, group=group, out_pads=extra)
-
-
-def _tiles(window: Window, extra: Any) -> bool:
-    """Whether each input pixel becomes a square of its own."""
-    return len({*window.kernel, *window.strides, *window.spans}) == 1 and not any([*window.pads, *extra])
-
-
-def _makes_squares(node: ir.Node | None) -> bool:
-    if node is None or any(constant(each) is None for each in node.inputs[1:] if each):
-        return False
-    options, kernel = attributes(node), _weights(node).shape[2:]
-    plain = options.get("group", 1) == 1 and "output_shape" not in options and kernel == (2, 2)
-    return plain and _tiles(Window.of(kernel, **options), options.get("output_padding", ()))
-
-
-def _weights(node: ir.Node) -> Any:
-    return constant(node.inputs[1])
-
-
-def _as_shuffle(g: Context, x: Value) -> Value | None:
-    """For the one or two layers that end a segmentation head, where MNN's own op is slow on so few channels.
-
-    Each is a 1x1 convolution with channels for each pixel of a square. One shuffle at the end lays the squares out.
-    """
-    relu = g.next_node("Relu")
-    after = g.next_node("ConvTranspose", of=relu.outputs[0] if relu else None)
-    after = after if _makes_squares(after) else None
-    if _weights(after or g.source).shape[1] > _MOST_SHUFFLED:
-        return None
-    x, block = _to_squares(g, x, 1, *g.source.inputs[1:])
-    if relu is not None:
-        g.absorb(relu)
-        x = g.Relu(x)
-    if after is not None:
-        x, block = _to_squares(g, x, block, *after.inputs[1:])
-        g.absorb(after)
-    return g.DepthToSpace(x, blocksize=block)
-
-
-def _to_squares(g: Context, x: Value, block: int, w: Any, bias: Any = None) -> tuple[Value, int]:
-    """Channels go by row and column within a square, and then by the layer's own. Returns the squares' new side too."""
-    weights, shifts = w.const_value.numpy(), constant(bias)
-    same, side = np.eye(block, dtype=weights.dtype), block * weights.shape[2]
-    mixed = np.einsum("ab,cd,ioyx->aycxobdi", same, same, weights).reshape(-1, block**2 * len(weights), 1, 1)
-    return g.Conv(x, mixed, None if shifts is None else np.tile(shifts, side**2)), side
 
 
 def _as_convolution(g: Context, x: Value, w: Value, bias: Any, group: int, window: Window, extra: list[Any]) -> Value:

@@ -1,0 +1,135 @@
+"""The rewrites for each CPU runtime, against stock ONNX Runtime on the source."""
+
+import numpy as np
+import pytest
+from op_cases_base import Case, H, N, W, f
+from pass_checks import assert_close, assert_same_results, ops, session
+
+import graphferry as gf
+from graphferry.passes.cpu import tuned_for
+
+FLOOR = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+
+
+def conv(g, x, channels=32):
+    return g.Conv(x, g.w(channels, 3, 1, 1), g.w(channels))
+
+
+def gated(g, x):
+    y = conv(g, x)
+    return g.Add(y, g.Mul(y, g.HardSigmoid(g.GlobalAveragePool(y))))
+
+
+def excited(*axes):
+    def write(g, x):
+        y = g.Relu(conv(g, x, 24))
+        return g.Mul(g.HardSigmoid(g.Conv(g.ReduceMean(y, list(axes)), g.w(24, 24, 1, 1))), y)
+
+    return write
+
+
+def enlarged(g, x, factor, channels=48, **options):
+    return g.Resize(conv(g, x, channels), None, np.float32([1, 1, *np.broadcast_to(factor, 2)]), **options)
+
+
+def smoothed(factor, channels=48, pads=(1, 1, 1, 1), **options):
+    return lambda g, x: g.Conv(enlarged(g, x, factor, channels, **options), g.w(5, channels, 3, 3), g.w(5), pads=pads)
+
+
+def pyramid(g, x):
+    """The levels that are repeated, by different factors, lie on either side of one that is not."""
+    small = g.Conv(x, g.w(3, 3, 3, 3), pads=[1] * 4)
+    large, middle = enlarged(g, x, 4, 8, mode="linear"), g.Resize(small, None, np.float32([1, 1, 2, 2]), mode="linear")
+    levels = enlarged(g, x, 4, 24, **FLOOR), large, enlarged(g, middle, 2, 30)
+    return g.Relu(g.Conv(g.Concat(*levels, axis=1), g.w(7, 62, 3, 3), pads=[1] * 4))
+
+
+def head(last, side=2):
+    def write(g, x):
+        y = g.Relu(g.ConvTranspose(x, g.w(3, 5, side, side), g.w(5), strides=[side] * 2))
+        return g.Sigmoid(g.ConvTranspose(y, g.w(5, last, 2, 2), g.w(last), strides=[2, 2]))
+
+    return write
+
+
+def shared_shuffle(g, x):
+    y = g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2])
+    return g.Add(g.Relu(y), y)
+
+
+def stacked(middle, last, **options):
+    def write(g, x):
+        y = g.Conv(x, g.w(middle, 3, 3, 3), g.w(middle), pads=[1, 0, 2, 1], strides=[2, 1])
+        return g.Conv(y, g.w(last, middle, 1, 1), g.w(last), **options)
+
+    return write
+
+
+# The backend, the graph, and how many nodes of some ops it is left with.
+REWRITES = [
+    ("onnxruntime", lambda g, x: g.Add(g.Mul(g.HardSwish(conv(g, x)), 1.5), g.w(32, 1, 1)), {"Add": 0}),
+    ("onnxruntime", lambda g, x: g.Add(g.Relu(conv(g, x)), g.w(2, 32, 1, 1)), {"Add": 1}),
+    ("onnxruntime", lambda g, x: g.Add(g.Relu(conv(g, x, 24)), 0.5), {"Add": 1}),
+    ("onnxruntime", lambda g, x: g.PRelu(conv(g, x), g.w(32, 1, 1)), {"PRelu": 0}),
+    ("onnxruntime", lambda g, x: g.PRelu(conv(g, x), g.w(2, 1, 1, 1)), {"PRelu": 1}),
+    ("onnxruntime", gated, {"Mul": 1, "Conv": 3}),
+    ("onnxruntime", excited(2, -1), {"ReduceMean": 0, "Resize": 0}),
+    ("onnxruntime", excited(2), {"ReduceMean": 1}),
+    ("onnxruntime", smoothed(2, **FLOOR), {"Resize": 0, "DepthToSpace": 1}),
+    ("onnxruntime", pyramid, {"DepthToSpace": 1, "Concat": 1}),
+    ("onnxruntime", head(1), {"ConvTranspose": 0, "DepthToSpace": 1}),
+    ("onnxruntime", head(9), {"ConvTranspose": 0, "DepthToSpace": 2}),
+    ("onnxruntime", shared_shuffle, {"DepthToSpace": 1}),
+    ("onnxruntime", stacked(16, 8), {"Conv": 1}),
+    ("onnxruntime", stacked(2, 16), {"Conv": 2}),
+    ("onnxruntime", stacked(16, 8, pads=[1] * 4), {"Conv": 2}),
+    ("onnxruntime", stacked(16, 8, strides=[2, 2]), {"Conv": 2}),
+    ("openvino", smoothed(2), {"Resize": 0}),
+    ("openvino", smoothed(8, nearest_mode="round_prefer_ceil"), {"Resize": 1, "DepthToSpace": 1}),
+    ("openvino", smoothed(2, 8), {"DepthToSpace": 0}),
+    ("openvino", smoothed(3), {"DepthToSpace": 0}),
+    ("openvino", smoothed([2, 4]), {"DepthToSpace": 0}),
+    ("openvino", smoothed(2, pads=(1, 0, 1, 0)), {"DepthToSpace": 0}),
+    ("openvino", smoothed(2, mode="linear"), {"DepthToSpace": 0}),
+    ("openvino", smoothed(2, nearest_mode="floor"), {"DepthToSpace": 0}),
+    ("openvino", smoothed(2, **FLOOR | {"nearest_mode": "ceil"}), {"DepthToSpace": 0}),
+    ("openvino", head(1, 3), {"ConvTranspose": 0}),
+    ("openvino", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2], group=3), {"ConvTranspose": 1}),
+    ("openvino", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2], pads=[1] * 4), {"ConvTranspose": 1}),
+    ("mnn", pyramid, {"DepthToSpace": 1}),
+    ("mnn", head(2), {"ConvTranspose": 0, "DepthToSpace": 1}),
+    ("mnn", head(3), {"ConvTranspose": 2}),
+]
+
+
+@pytest.fixture(autouse=True)
+def on_x86(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+
+
+def check(backend, case, left):
+    model = gf.load(case.model())
+    tuned = tuned_for(backend, model.graph)
+    assert {op: ops(tuned)[op] for op in left} == left
+    assert_same_results(tuned, case.model(), case.feeds(), 1e-6, optimized=True)
+    engine = gf.compile(model, backend, threads=1)
+    assert [segment.backend for segment in engine.placement] == [backend] or backend == "openvino"
+    for feed in case.feeds():
+        assert_close(
+            *engine.run(feed).values(), *session(case.model()).run(None, feed), 1e-5 if backend != "mnn" else 2e-3
+        )
+
+
+@pytest.mark.filterwarnings("error:OpenVINO gets")
+@pytest.mark.parametrize(("backend", "write", "left"), REWRITES)
+def test_rewrites_for_each_runtime(backend, write, left):
+    check(backend, Case("rewrite", write, f(2, 3, H, W)), left)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino", "mnn"])
+def test_one_pixel(backend):
+    check(backend, Case("rewrite", smoothed(2), f(N, 3, 1, 1)), {"DepthToSpace": 1})
+
+
+def test_a_gate_of_known_size():
+    check("onnxruntime", Case("rewrite", excited(2, -1), f(N, 3, 7, 41)), {"Resize": 1})
