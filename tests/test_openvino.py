@@ -24,6 +24,7 @@ from graphferry.backends.openvino import runner
 lenient = pytest.mark.filterwarnings("ignore:OpenVINO is not exact", "error:OpenVINO gets")
 strict = pytest.mark.filterwarnings("error:OpenVINO")
 DENSE = parse("(float[N, 64] x) => (float[N, 64] y) { h = MatMul(x, w) y = Relu(h) }", w=f32(64, 64))
+MASKED = "(float[2,1] x) => (float[2,1] y) <float low = {-inf}, float zero = {0}> { k = Greater(x, zero) %s }"
 
 
 @lenient
@@ -74,6 +75,8 @@ def test_real_models_run_wholly_on_it(name, test_data):
         ("(float[1] x) => (int64[1] y) { y = Cast<to=7>(x) }", [-3.7], [1e12]),
         ("(float[2] x) => (float[2] y) { y = Relu(x) }", [1, -1], [1, np.nan]),
         ("(float[2] x) => (float[2] y) { r = Sqrt(x) y = Relu(r) }", [1, 2], [1, -2]),
+        (MASKED % "w = Where(k, x, low) s = Softmax<axis=1>(w) y = Relu(s)", [[1], [2]], [[1], [-2]]),
+        (MASKED % "w = Mul(x, low) r = Relu(w) y = Add(r, x)", [[1], [2]], [[1], [0]]),
     ],
 )
 def test_values_that_it_would_mistreat(graph, fine, trap, recwarn):

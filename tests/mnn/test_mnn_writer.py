@@ -79,6 +79,12 @@ def test_an_overflow_or_a_zero_divisor_fails_the_run(node, dtype, fine, fatal):
     assert_same([engine(fine)], stock(model, fine))
 
 
+def test_an_infinity_that_is_cast_and_discarded(tmp_path):
+    body = "l = Log(x) n = Cast<to=7>(l) m = Add(n, eight) small = Less(x, one) y = Where(small, eight, m)"
+    model = parse(f"(float[3] x) => (int64[3] y) {{ {body} }}", eight=np.int64(8), one=np.float32(1))
+    assert_same(in_mnn(model, tmp_path, np.float32([0, 9, 99])), stock(model, np.float32([0, 9, 99])))
+
+
 def test_a_product_that_only_indexes_is_written(tmp_path):
     model = parse(
         "(int64[2] i) => (float[2] y) { k = Mul(i, three) y = Gather(table, k) }", three=np.int64(3), table=f32(9)

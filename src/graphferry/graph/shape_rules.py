@@ -209,6 +209,12 @@ def _resize(
     return x.dtype, shape
 
 
+@RULES("STFT")
+def _short_time_transform(x: Value, *_: Value | None, **options: Any) -> Result:
+    """ONNX's own rule gives not even the rank unless the signal's length is known."""
+    return x.dtype, [_sizes(x)[0], None, None, 2]
+
+
 @RULES("Shape")
 def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Result:
     return ir.DataType.INT64, [None if x.shape is None else len(x.shape[start:end])]

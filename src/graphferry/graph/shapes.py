@@ -18,7 +18,7 @@ from graphferry.registry import Decline
 
 __all__ = ["RULES", "infer", "infer_node", "name_input_dims"]
 
-_RANK_ONLY = ("STFT", "DFT", "MaxUnpool", "ConvInteger", "QLinearConv", "MaxRoiPool")  # ONNX's sizes can be wrong.
+_RANK_ONLY = ("DFT", "MaxUnpool", "ConvInteger", "QLinearConv", "MaxRoiPool")  # ONNX's sizes can be wrong.
 
 
 def infer(model: ir.Model) -> None:

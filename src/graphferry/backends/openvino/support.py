@@ -4,7 +4,7 @@ It computes int64 in int32, divides integers as floats, drops NaN in Relu and ot
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ _FIXED_FROM = {"Slice": 3} | dict.fromkeys(
 )
 _FIXED_FROM |= {op: 1 for op in OPS if op.startswith("Reduce")}
 _MAY_EMPTY = ("ConstantOfShape", "Expand", "Range", "Slice")
+_CARRYING = {*_ANY_TYPE.split(), "Add", "LogSoftmax", "Mul", "Neg", "Sub"}  # These keep a NaN.
 _EXACT_UP_TO = {"Add": 2**29, "Sub": 2**29, "Neg": 2**29, "Mul": 2**15, "Div": 2**23, "Mod": 2**23, "Range": 2**23}
 
 
@@ -120,6 +121,7 @@ def watch(graph: ir.Graph) -> bool:
     """Adds a last output, which is finite unless a node met values that it would mistreat. False if none can."""
     nodes, g = list(graph), Builder(graph)
     signs = [g.ReduceSum(sign, keepdims=0) for node in nodes for sign in _signs(g, node)]
+    signs += [g.ReduceSum(sign, keepdims=0) for sign in _masking_signs(g, nodes)]
     filled = {size for x in graph.inputs for size in x.shape or ()}  # The runner sends no empty input.
     for y in (node.outputs[0] for node in nodes if node.op_type in _MAY_EMPTY):
         if any(not isinstance(size, int) and size not in filled for size in y.shape or ()):
@@ -127,6 +129,24 @@ def watch(graph: ir.Graph) -> bool:
     if signs:
         graph.outputs.append(g.Sum(*signs))
     return bool(signs)
+
+
+def _masking_signs(g: Builder, nodes: list[ir.Node]) -> Iterator[ir.Value]:
+    """An infinite constant gives NaN in a product with 0, or in a softmax that it masks wholly."""
+    infinite: set[ir.Value] = set()
+    for node in nodes:
+        op, y = node.op_type, node.outputs[0]
+        read = [x for x in node.inputs[: 1 if op == "Clip" else None] if x is not None and x.dtype == _T.FLOAT]
+        reached = [x for x in read if x in infinite or ((c := constant(x)) is not None and not np.isfinite(c).all())]
+        if not reached or y.dtype == _T.BOOL:
+            continue
+        if op in _CARRYING:
+            infinite.update(node.outputs)
+        elif op != "Softmax":
+            infinite.add(y)
+            yield from (g.Where(g.IsNaN(x), np.float32(math.inf), np.float32(0)) for x in reached)
+        elif not any(reader.op_type == "IsNaN" for reader in y.consumers()):  # Such a model expects the NaN.
+            yield y
 
 
 def _signs(g: Builder, node: ir.Node) -> list[ir.Value]:

@@ -52,8 +52,16 @@ def confine(graph: ir.Graph) -> Iterator[tuple[ir.Node, str]]:
                     checked.append(node)
     for node in (*checked, *narrow):
         g = Context(node)
+        if node in checked and node.op_type == "Cast":
+            node.replace_input_with(0, _made_finite(g, node.inputs[0]))  # type: ignore[arg-type]
         y = g.node(node.op_type, *node.inputs, **attributes(node))
         replace(node, [_checked(g, y) if node in checked else _wrapped(g, y)])
+
+
+def _made_finite(g: Context, x: Value) -> Value:
+    """No integer is defined for infinity or NaN, so they are no overflow. T5's buckets cast log(0), then discard it."""
+    x = g.cast(x, T.FLOAT)
+    return g.Where(g.Less(g.Abs(x), np.float32(np.inf)), x, np.float32(-(2**30)))
 
 
 def _is_wide(x: Value | None) -> bool:
