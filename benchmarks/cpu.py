@@ -2,7 +2,7 @@
 
     python -m benchmarks.cpu [--threads 2] [--work FOLDER] [MODEL ...]
 
-It needs the test extra, timm and GRAPHFERRY_TEST_DATA, and for the Paddle models the variables that
+It needs the test extra, timm with torchvision, GRAPHFERRY_TEST_DATA, and for the Paddle models the variables that
 `tests/paddle/setup_oracles.sh` prints. The sides take turns, so that a change in the machine's load hits all.
 """
 

@@ -66,6 +66,7 @@ MODELS = {
     "gru": pytorch("gru_tagger", 1, 100, 64),
     "lstm": pytorch("Tagger", 1, 100, 64),
     "minilm": minilm,
+    "convnext": pytorch("convnext", 1, 3, 224, 224),
 }
 
 

@@ -3,7 +3,7 @@
     python -m benchmarks.paddle_convert
 
 GRAPHFERRY_TEST_DATA adds the PP-OCRv4 models, and `tests/paddle/setup_oracles.sh --peer` adds Paddle2ONNX's times.
-The largest model needs 5 GB of temporary disk, and 12 GB of memory for its check.
+The largest model needs 5 GB of temporary disk.
 """
 
 import os
@@ -66,7 +66,7 @@ def main():
         if data := os.environ.get("GRAPHFERRY_TEST_DATA"):
             for model in sorted(Path(data).absolute().glob("models/paddle/ppocr*")):
                 report(model.name, model, scratch, peers="GRAPHFERRY_PADDLE2ONNX_PYTHON" in os.environ)
-        for layers, width in ((833, 8), (3333, 8), (6667, 8), (36, 4096)):
+        for layers, width in ((833, 8), (3333, 8), (6667, 8), (6667, 256), (24, 1024), (36, 4096)):
             report(f"{3 * layers:,} nodes, width {width}", perceptron(scratch, layers, width), scratch, repeats=1)
 
 

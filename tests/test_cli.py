@@ -212,3 +212,17 @@ def test_help_loads_no_heavy_module():
     assert result.returncode == 0 and "convert" in result.stdout
     loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "graphferry.cli" in loaded and not loaded & {"numpy", "onnx", "onnx_ir", "onnxruntime", "triton"}
+
+
+@pytest.mark.parametrize("target", ["out.onnx", "out.mnn", "out.gfe"])
+def test_a_large_model_is_checked_from_its_files(cli, target, monkeypatch):
+    monkeypatch.setattr("graphferry.runs._LEAN_FROM_BYTES", 0)
+    graph = "(float[N, 64] x) => (float[N, 64] y) { h = MatMul(x, w) [act] y = Tanh(h) }"
+    saved(parse(graph, w=f32(64, 64) / 8), Path("large.onnx"))
+    assert "passed" in cli(f"convert large.onnx {target} {CPU}")
+
+    def wrong(model):
+        model.graph[-1].op_type = "Sigmoid"
+
+    monkeypatch.setattr(passes, "optimize", wrong)
+    assert "failed" in cli(f"convert large.onnx {target} {CPU}", 3)

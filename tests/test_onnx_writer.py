@@ -3,6 +3,7 @@ import os
 import numpy as np
 import onnx
 import onnx.reference
+import onnx_ir as ir
 import pytest
 from onnx_graphs import assert_same, dense, f32, ours, parse, saved, stock
 
@@ -40,6 +41,19 @@ def test_an_input_as_an_output_and_one_value_as_two(tmp_path):
     gf.load(proto).save(tmp_path / "m.onnx")
     assert [output.name for output in onnx.load(tmp_path / "m.onnx").graph.output] == ["z", "x", "a"]
     assert_same(stock(tmp_path / "m.onnx", X), [-X, X, -X])
+
+
+def test_streamed_weights_are_what_protobuf_would_write(tmp_path):
+    weights = {"turned": f32(70, 33).T, "halves": f32(2100).astype(np.float16), "large": f32(600_000), "small": f32(3)}
+    weights["nibbles"] = (np.arange(9001) % 16 - 8).astype(ir.DataType.INT4.numpy())
+    values = [ir.val(name, const_value=ir.tensor(array, name=name)) for name, array in weights.items()]
+    graph = ir.Graph([], [], nodes=[], initializers=values, opset_imports={"": 21}, name="main")
+    writer.write(ir.Model(graph, ir_version=10), path := tmp_path / "m.onnx")
+    onnx.checker.check_model(proto := onnx.load(path))
+    assert proto.ByteSize() == path.stat().st_size
+    read = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
+    assert read.keys() == weights.keys()
+    assert all(read[name].dtype == w.dtype and np.array_equal(read[name], w) for name, w in weights.items())
 
 
 def test_large_weights_go_to_a_side_file(tmp_path, monkeypatch):

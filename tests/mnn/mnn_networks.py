@@ -29,6 +29,25 @@ def resnet18(more_blocks=0):
     return network.eval()
 
 
+class Mixer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.space = nn.Conv2d(width, width, 7, padding=3, groups=width)
+        layers = nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        self.channels = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return x + self.channels(self.space(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def convnext():
+    """The blocks of ConvNeXt-Tiny."""
+    layers = []
+    for inputs, width, step, count in (3, 96, 4, 3), (96, 192, 2, 3), (192, 384, 2, 9), (384, 768, 2, 3):
+        layers += [nn.Conv2d(inputs, width, step, step), *(Mixer(width) for _ in range(count))]
+    return nn.Sequential(*layers)
+
+
 class Tagger(nn.Module):
     def __init__(self, layer=nn.LSTM):
         super().__init__()

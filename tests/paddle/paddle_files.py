@@ -14,7 +14,7 @@ def header(dims):
 
 
 def _attribute(name, value):
-    kind = {str: "str", int: "i32", float: "f32", bool: "bool"}[type(value)]
+    kind = {str: "str", int: "i32", float: "f32", np.float64: "f64", bool: "bool"}[type(value)]
     return {"N": name, "AT": {"#": f"0.a_{kind}", "D": value}}
 
 

@@ -1,9 +1,11 @@
 """Files as users have them, and what is said of those that can't be read."""
 
 import json
-import mmap
 import pickle
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -179,9 +181,20 @@ def test_builtin_slice_picks_from_a_list(tmp_path):
     assert gf.compile(program.save(tmp_path, y), backend="onnxruntime")(np.float32([-1, 2])).tolist() == [0, 2]
 
 
-def test_large_weights_are_mapped_not_read(tmp_path):
-    model = paddle.read(paddle.locate(perceptron(tmp_path, 1, 1024)))
-    owner = model.graph.initializers["w000000"].const_value.numpy()
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    assert isinstance(getattr(owner, "obj", owner), mmap.mmap)
+@pytest.mark.parametrize("number", [float, np.float64])
+def test_attributes_in_either_float_type(number, tmp_path):
+    program = Pir()
+    x = program.op("scale", program.op("data", dims=(1, 2), name="x"), scale=number(3), bias=number(1), dims=(1, 2))
+    y = program.op("layer_norm", x, 0, 0, epsilon=number(16), begin_norm_axis=1, dims=(1, 2))
+    scaled, normalized = gf.compile(program.save(tmp_path, x, y), backend="onnxruntime")(np.float32([[-1, 1]]))
+    assert scaled.tolist() == [[-2, 4]]
+    np.testing.assert_allclose(normalized, [[-0.6, 0.6]], 1e-6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_checked_conversion_holds_one_copy_of_the_weights(tmp_path):
+    code = "import sys; from graphferry.cli import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    command = [sys.executable, "-c", code, "convert", perceptron(tmp_path, 72, 1024), tmp_path / "m.onnx"]
+    printed = subprocess.check_output(command, text=True)
+    assert re.search(r"result +passed", printed)
+    assert int(re.search(r"VmHWM:\s+(\d+) kB", printed)[1]) * 1024 < 1.5 * 72 * 4 * 1024**2 + 200e6

@@ -98,8 +98,9 @@ def raw_bytes(tensor: ir.TensorProtocol) -> np.ndarray:
 def write(model: ir.Model, path: Path, sources: Iterable[Path] = ()) -> None:
     """Writes, and uses up, a model from `standardize`. Large weights go to `path` + '.data'."""
     weights = large_weights(model.graphs())
+    stored = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
     with files.replacing(path, sources) as temporary:
-        if sum(tensor.nbytes for _, tensor in weights) > MAX_INLINE_BYTES:
+        if sum(tensor.nbytes for tensor in stored if tensor is not None) > MAX_INLINE_BYTES:
             side = temporary.with_name(f"{path.name}.data")
             with side.open("wb") as file:
                 for value, tensor in weights:
@@ -123,9 +124,12 @@ def _stream(model: ir.Model, weights: list[tuple[ir.Value, ir.TensorProtocol]], 
     graph = proto.graph.SerializeToString()
     proto.ClearField("graph")
     size = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for _, tensor in weights)
-    file.write(proto.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
-    for start, (_, tensor) in zip(heads, weights, strict=True):
-        file.write(start)
+    start = proto.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size)
+    if len(start) + size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise InputError("cannot write ONNX: apart from its large weights, the model is past protobuf's 2 GB")
+    file.write(start + graph)
+    for opening, (_, tensor) in zip(heads, weights, strict=True):
+        file.write(opening)
         file.write(raw_bytes(tensor).data)
 
 
