@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from op_cases_base import Case, H, N, W, f
-from pass_checks import assert_close, assert_same_results, ops, session
+from pass_checks import assert_close, assert_same_results, ops, parse, session
 
 import graphferry as gf
 from graphferry.passes.cpu import tuned_for
@@ -76,10 +76,13 @@ REWRITES = [
     ("onnxruntime", excited(2, -1), {"ReduceMean": 0, "Resize": 0}),
     ("onnxruntime", excited(2), {"ReduceMean": 1}),
     ("onnxruntime", smoothed(2, **FLOOR), {"Resize": 0, "DepthToSpace": 1}),
-    ("onnxruntime", pyramid, {"DepthToSpace": 1, "Concat": 1}),
+    ("onnxruntime", pyramid, {"DepthToSpace": 1}),
     ("onnxruntime", head(1), {"ConvTranspose": 0, "DepthToSpace": 1}),
-    ("onnxruntime", head(9), {"ConvTranspose": 0, "DepthToSpace": 2}),
-    ("onnxruntime", shared_shuffle, {"DepthToSpace": 1}),
+    ("onnxruntime", head(9), {"ConvTranspose": 2}),
+    ("openvino", head(9), {"ConvTranspose": 0, "DepthToSpace": 2}),
+    ("openvino", shared_shuffle, {"DepthToSpace": 1}),
+    ("onnxruntime", lambda g, x: g.DepthToSpace(conv(g, x, 45), blocksize=3), {"Transpose": 2}),
+    ("onnxruntime", lambda g, x: g.DepthToSpace(conv(g, x), blocksize=2, mode="CRD"), {"Transpose": 2}),
     ("onnxruntime", stacked(16, 8), {"Conv": 1}),
     ("onnxruntime", stacked(2, 16), {"Conv": 2}),
     ("onnxruntime", stacked(16, 8, pads=[1] * 4), {"Conv": 2}),
@@ -96,6 +99,7 @@ REWRITES = [
     ("openvino", head(1, 3), {"ConvTranspose": 0}),
     ("openvino", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2], group=3), {"ConvTranspose": 1}),
     ("openvino", lambda g, x: g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2], pads=[1] * 4), {"ConvTranspose": 1}),
+    ("mnn", gated, {"Mul": 1}),
     ("mnn", pyramid, {"DepthToSpace": 1}),
     ("mnn", head(2), {"ConvTranspose": 0, "DepthToSpace": 1}),
     ("mnn", head(3), {"ConvTranspose": 2}),
@@ -110,7 +114,9 @@ def on_x86(monkeypatch):
 def check(backend, case, left):
     model = gf.load(case.model())
     tuned = tuned_for(backend, model.graph)
-    assert {op: ops(tuned)[op] for op in left} == left
+    counts = ops(tuned)
+    counts["DepthToSpace"] += counts["Transpose"] // 2  # As ONNX Runtime is given it.
+    assert {op: counts[op] for op in left} == left
     assert_same_results(tuned, case.model(), case.feeds(), 1e-6, optimized=True)
     engine = gf.compile(model, backend, threads=1)
     assert [segment.backend for segment in engine.placement] == [backend] or backend == "openvino"
@@ -133,3 +139,10 @@ def test_one_pixel(backend):
 
 def test_a_gate_of_known_size():
     check("onnxruntime", Case("rewrite", excited(2, -1), f(N, 3, 7, 41)), {"Resize": 1})
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 2, 3), (2, 8, 0, 3), (2, 8, 2, 0)])
+def test_an_empty_shuffle(shape):
+    model = parse("g (float[N, C, H, W] x) => (float[N, D, A, B] y) { y = DepthToSpace<blocksize=2>(x) }")
+    x = np.zeros(shape, np.float32)
+    assert gf.compile(model, "onnxruntime")(x).shape == session(model).run(None, {"x": x})[0].shape

@@ -1,11 +1,14 @@
 """Rewrites that suit one CPU runtime's kernels. They are made as an engine is built or an .mnn file written."""
 
+import math
 import platform
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from graphferry.graph import clone, constant
+from graphferry.graph import attributes, clone, constant
+from graphferry.graph.folding import Folding
 from graphferry.passes import layers
 from graphferry.passes.affine import along, per_channel
 from graphferry.passes.matching import Rewriter, Rules, either_order, ints, keeps_shape, made_by, only_from, operands
@@ -13,7 +16,8 @@ from graphferry.passes.rewriting import prune, rewrite
 
 # On x86-64, ONNX Runtime keeps images in blocks of channels for as long as it meets only convolutions and a few others.
 # Any other op costs a change of layout on each side.
-_BLOCKED, _BOTH, _MNN = Rules(), Rules(), Rules()
+_BLOCKED, _ALL, _OPENVINO, _PLANAR = Rules(), Rules(), Rules(), Rules()
+_LAST = Rules()  # For ONNX Runtime, once no other rule needs the nodes that these take apart.
 _BLOCK = 16  # With AVX-512, and half that without.
 _FUSED = ("Relu", "HardSwish", "HardSigmoid", "Clip", "LeakyRelu", "Sigmoid", "Tanh")
 
@@ -21,10 +25,12 @@ _FUSED = ("Relu", "HardSwish", "HardSigmoid", "Clip", "LeakyRelu", "Sigmoid", "T
 def tuned_for(backend: str, model: ir.Model) -> ir.Model:
     """A copy with the same results."""
     blocked = backend == "onnxruntime" and platform.machine().lower() in ("x86_64", "amd64")
-    rules = Rules(layers.RULES, _MNN if backend == "mnn" else _BOTH, _BLOCKED if blocked else Rules())
+    rules = Rules(layers.RULES, _ALL, _OPENVINO if backend == "openvino" else _PLANAR, _BLOCKED if blocked else Rules())
     model = clone(model)
     with np.errstate(all="ignore"):
         rewrite(model.graph, rules, simplify=False)
+        if backend == "onnxruntime":
+            rewrite(model.graph, _LAST, simplify=False)
     prune(model.graph)
     return model
 
@@ -78,7 +84,7 @@ def gate_at_full_size(g: Rewriter, node: ir.Node) -> ir.Value | None:
     return None
 
 
-@_BOTH("Add")
+@_ALL("Add")
 def gate_with_residual(g: Rewriter, node: ir.Node) -> ir.Value | None:
     """x + x * gate takes one pass over x, if the gate has one value for each channel."""
     for x, product in either_order(node):
@@ -89,5 +95,26 @@ def gate_with_residual(g: Rewriter, node: ir.Node) -> ir.Value | None:
     return None
 
 
-_BOTH("ConvTranspose")(layers.disjoint_windows)
-_MNN("ConvTranspose")(layers.narrow_disjoint_windows)  # On more channels, its own op is the faster.
+@_LAST("DepthToSpace")
+def shuffle_by_axes(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    """ONNX Runtime's own kernel goes element by element, where a Transpose that moves one axis is vectorised."""
+    x, block = operands(node)[0], attributes(node)["blocksize"]
+    if x.dtype != ir.DataType.FLOAT or x.shape is None or len(x.shape) != 4:
+        return None
+    h = Folding(g.graph, g.origin, before=node)
+    batch, channels, height, width = h.sizes(x)
+    planes, wide = h.compute("Div", channels, block**2), h.compute("Mul", width, block)
+    if node.attributes.get_string("mode", "DCR") == "DCR":
+        outer, rows = batch, h.compute("Mul", planes, height)
+    else:
+        outer, rows = h.compute("Mul", batch, planes), height
+    x = h.move_axis(h.reshape(x, [h.compute("Mul", outer, block), block, h.compute("Mul", rows, width)]), 1, 2)
+    x = h.move_axis(h.reshape(x, [outer, block, rows, wide]), 1, 2)
+    return h.reshape(x, [batch, planes, h.compute("Mul", height, block), wide])
+
+
+# Only OpenVINO, with its channels last, shuffles many channels cheaply. MNN's 3x3 kernels save products of their own.
+_OPENVINO("ConvTranspose")(layers.disjoint_windows)
+_OPENVINO("Conv")(partial(layers.repeated_pixels, most_outputs=math.inf))
+_PLANAR("ConvTranspose")(layers.narrow_disjoint_windows)
+_PLANAR("Conv")(partial(layers.repeated_pixels, most_outputs=32))

@@ -115,10 +115,9 @@ def _enlargement(value: ir.Value, reader: ir.Node) -> int:
     return next((n for n in (2, 4, 8, 16, 32) if scales.tolist() == [1, 1, n, n]), 1)
 
 
-@RULES("Conv")
-def repeated_pixels(g: Rewriter, node: ir.Node) -> ir.Value | None:
+def repeated_pixels(g: Rewriter, node: ir.Node, most_outputs: float) -> ir.Value | None:
     """A 3x3 window on doubled pixels meets only 2x2 of them, which takes 4/9 of the products."""
-    if (layer := _layer(node, 3, 1, 1)) is None:
+    if (layer := _layer(node, 3, 1, 1)) is None or len(layer[0]) > most_outputs:
         return None
     (w, b), x = layer, operands(node)[0]
     joined = only_from(x, node, "Concat")

@@ -82,11 +82,6 @@ def multiply(g: Context, a: Value, b: Value) -> Value:
                 return _affine(g, x, scale, shift)
             if np.ptp(scale):
                 return _affine(g, x, scale, 0)
-        # x + x * gate, where the gate is smaller than x, as after squeeze-and-excite.
-        total = g.next_node("Add") if IMAGE in x.meta and c.shape is not None and c.shape[2:] == (1, 1) else None
-        if total is not None and x in total.inputs and rank(c) == 4:
-            g.absorb(total)
-            return g.Mul(x, g.add(c, 1))
     return binary(g, "MUL", a, b)
 
 
