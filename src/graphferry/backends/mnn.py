@@ -6,8 +6,10 @@ It imports plain `MNN`, and never `MNN.tools`, which installs a package and send
 import ctypes
 import importlib.util
 import os
+import shutil
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -94,7 +96,8 @@ class Runner(Module):
     """A model, through a temporary file."""
 
     def __init__(self, model: ir.Model, threads: int | None = None) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="graphferry-")
-        writer.write(tuned_for("mnn", model), path := Path(self._folder.name, "model.mnn"))
+        folder = tempfile.mkdtemp(prefix="graphferry-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        writer.write(tuned_for("mnn", model), path := Path(folder, "model.mnn"))
         super().__init__(path, model.graph, threads)
         path.unlink()  # Only a side file is read later.
