@@ -34,8 +34,7 @@ def test_op_table(case):
 
 
 DEFAULT_SEEDS = (*range(90, 130), 374, 585, 701, 758)  # It gets the last four wrong, or crashes, if left to itself.
-LAYER_SEEDS = (*range(450), 1681)  # Likewise the last, at its second size.
-LAYER_SEEDS.remove(266)  # Its kernel is larger than its input.
+LAYER_SEEDS = (*range(266), *range(267, 450), 1681)  # Likewise the last, at its second size. 266 is no valid model.
 
 
 @pytest.mark.filterwarnings("ignore:OpenVINO")
