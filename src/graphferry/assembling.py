@@ -11,7 +11,7 @@ from graphferry.backends import onnxruntime
 from graphferry.backends.openvino import runner as openvino
 from graphferry.backends.openvino import support as openvino_support
 from graphferry.errors import UnsupportedError
-from graphferry.graph import clone, composites, subgraphs
+from graphferry.graph import clone, composites, is_used, subgraphs
 from graphferry.partition import Part, as_model, operands, partition
 from graphferry.passes.cpu import tuned_for
 from graphferry.program import Program, Resident, Segment, Step
@@ -20,21 +20,21 @@ from graphferry.writers.tensorrt import Profile, profiles
 
 
 def on_cpu(model: ir.Model, threads: int | None) -> Program:
-    inputs, outputs = len(model.graph.inputs), len(model.graph.outputs)
     segment = Segment("onnxruntime", [node.name or "" for node in model.graph])
-    runner = onnxruntime.Runner(tuned_for("onnxruntime", model), threads)
-    results = list(range(inputs, inputs + outputs))
-    return Program([Step(segment, runner, list(range(inputs)), results)], results)
+    return _alone(segment, onnxruntime.Runner(tuned_for("onnxruntime", model), threads), model.graph)
 
 
 def openvino_parts(model: ir.Model) -> tuple[ir.Model, list[Part]]:
     composites.expand(model := tuned_for("openvino", model))
-    return model, partition(model.graph, openvino_support.check, lambda _: ((), {}))
+    return model, partition(model.graph, openvino_support.check)
 
 
 def on_openvino(model: ir.Model, threads: int | None) -> Program:
     openvino.core()
-    model, parts = openvino_parts(model)
+    return from_openvino_parts(*openvino_parts(model), threads)
+
+
+def from_openvino_parts(model: ir.Model, parts: list[Part], threads: int | None) -> Program:
     return Program(*_steps(model, parts, "openvino", lambda p: openvino.Runner(as_model(model, p), threads), threads))
 
 
@@ -81,14 +81,11 @@ def on_mnn(model: ir.Model, threads: int | None) -> Program:
             wide.update(y for y in node.outputs if y.dtype == ir.DataType.INT64)
             raise Decline(reason or "it reads an int64 that may not fit MNN's 32 bits")
 
-    while True:
-        parts = partition(model.graph, check, lambda nodes: ((), {}))
-        try:
-            return Program(*_steps(model, parts, "mnn", lambda p: mnn.Runner(as_model(model, p), threads), threads))
-        except UnsupportedError as error:
-            if all(name in refused for name, _, _ in error.nodes):
-                raise
-            refused.update({name: reason for name, _, reason in reversed(error.nodes)})
+    def build() -> Program:
+        parts = partition(model.graph, check)
+        return Program(*_steps(model, parts, "mnn", lambda p: mnn.Runner(as_model(model, p), threads), threads))
+
+    return _until_accepted(build, refused)
 
 
 def on_tensorrt(
@@ -104,7 +101,7 @@ def on_tensorrt(
     profile, refused = profiles.derive(model, profile), dict[str | None, str]()
 
     def check(node: ir.Node) -> None:
-        values = [*operands(node), *(y for y in node.outputs if y.uses() or y.is_graph_output())]
+        values = [*operands(node), *filter(is_used, node.outputs)]
         if reason := _refusal(node, refused):
             raise Decline(reason)
         if not all(x.is_initializer() or x.name in profile.sizes for x in values):
@@ -114,23 +111,39 @@ def on_tensorrt(
         if part.reasons:
             return on_gpu(as_model(model, part), device, threads, "tf32" if precision == "tf32" else "fp32")
         runner = tensorrt.Runner(as_model(model, part), profile, device, runtime, precision == "tf32")
-        results = [len(part.inputs) + n for n in range(len(part.outputs))]
-        segment = Segment("tensorrt", list(dict.fromkeys(node.name or "" for node in part.nodes)))
-        return Program([Step(segment, runner, list(range(len(part.inputs))), results)], results)
+        return _alone(_segment("tensorrt", part), runner, part)
 
+    def build() -> Program:
+        parts = partition(model.graph, check)
+        return Resident(*_joined(model, parts, [*map(program, parts)]), precision, sorted(kept), device.ordinal)
+
+    return _until_accepted(build, refused)
+
+
+def _until_accepted(build: Callable[[], Program], refused: dict[str | None, str]) -> Program:
+    """Builds again while a try adds nodes to `refused`, which `build` must leave to another backend."""
     while True:
-        parts = partition(model.graph, check, lambda nodes: ((), {}))
         try:
-            return Resident(*_joined(model, parts, [*map(program, parts)]), precision, sorted(kept), device.ordinal)
+            return build()
         except UnsupportedError as error:
             if all(name in refused for name, _, _ in error.nodes):
                 raise
-            refused.update({name: reason for name, _, reason in error.nodes})
+            refused.update({name: reason for name, _, reason in reversed(error.nodes)})
 
 
 def _refusal(node: ir.Node, refused: dict[str | None, str]) -> str | None:
     nodes = [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
     return next((refused[n.name] for n in nodes if n.name in refused), None)
+
+
+def _segment(backend: str, part: Part) -> Segment:
+    return Segment(backend, list(dict.fromkeys(node.name or "" for node in part.nodes)))
+
+
+def _alone(segment: Segment, runner: Any, source: ir.Graph | Part) -> Program:
+    """A program of one step."""
+    results = [len(source.inputs) + n for n in range(len(source.outputs))]
+    return Program([Step(segment, runner, list(range(len(source.inputs))), results)], results)
 
 
 def _joined(model: ir.Model, parts: list[Part], programs: list[Program]) -> tuple[list[Step], list[int]]:
@@ -152,17 +165,11 @@ def _joined(model: ir.Model, parts: list[Part], programs: list[Program]) -> tupl
 def _steps(
     model: ir.Model, parts: list[Part], backend: str, make_runner: Callable[[Part], Any], threads: int | None
 ) -> tuple[list[Step], list[int]]:
-    """The steps, and the numbers of the model's outputs."""
-    numbers = {value: number for number, value in enumerate(model.graph.inputs)}
-    fresh, steps = itertools.count(len(numbers)), []
-    for part in parts:
-        names = list(dict.fromkeys(node.name or "" for node in part.nodes))
-        reasons = {node.name or "": f"{node.op_type}: {why}" for node, why in part.reasons.items()}
-        runner: Any
-        if reasons:
-            segment, runner = Segment("onnxruntime", names, reasons), onnxruntime.Runner(as_model(model, part), threads)
-        else:
-            segment, runner = Segment(backend, names), make_runner(part)
-        steps.append(Step(segment, runner, [numbers[v] for v in part.inputs], [next(fresh) for _ in part.outputs]))
-        numbers.update(zip(part.outputs, steps[-1].outputs, strict=True))
-    return steps, [numbers[value] for value in model.graph.outputs]
+    """The steps, and the numbers of the model's outputs. What the backend declined runs on ONNX Runtime."""
+
+    def program(part: Part) -> Program:
+        if part.reasons:
+            return _alone(_segment("onnxruntime", part), onnxruntime.Runner(as_model(model, part), threads), part)
+        return _alone(_segment(backend, part), make_runner(part), part)
+
+    return _joined(model, parts, [*map(program, parts)])

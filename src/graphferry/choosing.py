@@ -42,9 +42,12 @@ def _faster_than(program: Program, model: Model, threads: int | None) -> Program
             example, wanted = model.example, run(model.example)
         inputs = list(example.values())
         best = _seconds(program, inputs)
-        if best < SHORTEST_RACED or len(assembling.openvino_parts(model.graph)[1]) > _MOST_SEGMENTS:
+        if best < SHORTEST_RACED:
             return None
-        rival = assembling.on_openvino(model.graph, threads)
+        tuned, parts = assembling.openvino_parts(model.graph)
+        if len(parts) > _MOST_SEGMENTS:
+            return None
+        rival = assembling.from_openvino_parts(tuned, parts, threads)
         if not any(step.segment.backend == "openvino" for step in rival.steps):
             return None
         with warnings.catch_warnings(action="error", category=openvino.Inexact):

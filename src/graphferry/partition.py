@@ -29,7 +29,9 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in (*node.inputs, *inner) if value is not None and value.graph is node.graph]
 
 
-def partition(graph: ir.Graph, check: Callable[[ir.Node], None], host_work: HostWork) -> list[Part]:
+def partition(
+    graph: ir.Graph, check: Callable[[ir.Node], None], host_work: HostWork = lambda _: ((), {})
+) -> list[Part]:
     """`check` raises Decline for a node that the backend doesn't take. A size that depends on data ends a part."""
     reasons = {}
     for node in graph:

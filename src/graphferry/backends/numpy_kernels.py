@@ -18,7 +18,7 @@ class Segments:
             reason = "in a branch or a loop, a custom op must be defined by a decomposition"
             raise UnsupportedError("run", [(node.name or "", custom.of(node)[0].name, reason) for node in nested])
         self._graph = (model := model.clone()).graph
-        parts = partition(model.graph, _check, lambda _: ((), {}))
+        parts = partition(model.graph, _check)
         self._steps = [(part, None if part.reasons else make_runner(as_model(model, part))) for part in parts]
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

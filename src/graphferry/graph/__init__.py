@@ -22,6 +22,10 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return value.const_value.numpy()
 
 
+def is_used(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
+
+
 def attributes(node: ir.Node) -> dict[str, Any]:
     """The node's attributes as plain Python values, ready to pass as keywords."""
     return {name: attribute.value for name, attribute in node.attributes.items()}
