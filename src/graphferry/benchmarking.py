@@ -1,7 +1,5 @@
 """`benchmark`: how long does one run take?"""
 
-import ctypes
-import gc
 import mmap
 import platform
 import time
@@ -14,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import graphferry as gf
-from graphferry import progress
+from graphferry import memory, progress
 from graphferry.errors import Error, InputError, printable
 from graphferry.examples import Arrays, Example, Ranges, check_example, describe, inputs_line, run_on_generated
 from graphferry.opening import is_engine_file, open_engine
@@ -173,7 +171,6 @@ def _resident_bytes() -> int:
     """The memory that the process holds, less what it has freed. 0 without glibc, which alone can tell."""
     if platform.libc_ver()[0] != "glibc":
         return 0
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    memory.give_back()
     _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
     return (resident - shared) * mmap.PAGESIZE

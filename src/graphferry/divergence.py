@@ -13,7 +13,7 @@ from graphferry import files, progress
 from graphferry.accuracy import Comparison, compare
 from graphferry.backends.onnxruntime import Runner
 from graphferry.examples import Arrays
-from graphferry.graph import clone, op_name, shapes
+from graphferry.graph import clone, is_used, op_name, shapes
 from graphferry.partition import Part, as_model, operands
 from graphferry.passes.rewriting import prune
 from graphferry.writers import onnx as onnx_writer
@@ -60,7 +60,7 @@ def _keyed(model: ir.Model) -> dict[Hashable, ir.Value]:
     found: dict[Hashable, ir.Value] = {}
     for node in model.graph:
         for value in node.outputs:
-            if value.name and isinstance(value.type, ir.TensorType) and (value.uses() or value.is_graph_output()):
+            if value.name and isinstance(value.type, ir.TensorType) and is_used(value):
                 seen[kind := (node.name, node.op_type)] += 1
                 found[(kind, seen[kind]) if value.name.startswith("gf.") else value.name] = value
     return found

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphferry.graph import constant
+from graphferry.graph import constant, is_used
 from graphferry.graph.builder import Builder
 from graphferry.registry import Decline, Registry
 
@@ -59,7 +59,7 @@ def _number_like(g: Builder, number: float | None, like: Any) -> ir.Value | None
 
 
 def _require_one_output(node: ir.Node, reason: str) -> None:
-    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+    if any(map(is_used, node.outputs[1:])):
         raise Decline(reason)
     node.resize_outputs(1)
 

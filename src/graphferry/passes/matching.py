@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphferry.graph import constant, op_name
+from graphferry.graph import constant, is_used, op_name
 from graphferry.graph.builder import Builder
 from graphferry.graph.dims import shape_of
 
@@ -66,10 +66,6 @@ def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """The node whose first output is `value`, if it is one of `ops`."""
     node = None if value is None else value.producer()
     return node if node is not None and op_name(node) in ops and node.outputs[0] is value else None
-
-
-def is_used(value: ir.Value) -> bool:
-    return value.is_graph_output() or bool(value.uses())
 
 
 def only_from(value: ir.Value | None, reader: ir.Node, *ops: str) -> ir.Node | None:

@@ -3,14 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphferry.graph import DOMAIN, constant
+from graphferry.graph import DOMAIN, constant, is_used
 from graphferry.graph.dims import shape_of
 from graphferry.passes.matching import (
     Rewriter,
     Rules,
     either_order,
     ints,
-    is_used,
     keeps_shape,
     made_by,
     number,

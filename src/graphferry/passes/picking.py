@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from graphferry.graph import constant, op_name
+from graphferry.graph import constant, is_used, op_name
 from graphferry.graph.dims import shape_of
-from graphferry.passes.matching import Rewriter, Rules, ints, is_used, operands
+from graphferry.passes.matching import Rewriter, Rules, ints, operands
 
 RULES = Rules()
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Cast", "Erf", "Gelu", "HardSwish", "Relu", "Sigmoid", "Tanh"}

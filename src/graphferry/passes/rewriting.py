@@ -6,22 +6,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphferry.graph import constant, op_name, subgraphs
+from graphferry.graph import RANDOM_OPS, constant, is_used, op_name, subgraphs
 from graphferry.graph.contents import contents
 from graphferry.graph.editing import remove, replace
 from graphferry.graph.folding import fold
 from graphferry.graph.shapes import infer_node
-from graphferry.passes.matching import Rewriter, Rules, is_used
+from graphferry.passes.matching import Rewriter, Rules
 
-_RANDOM = (
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
+_RANDOM = (*RANDOM_OPS, "Dropout")
 _SMALL = 64  # Constants of up to this many elements are compared by content.
 
 
@@ -107,7 +99,7 @@ def _release(values: list[ir.Value]) -> None:
 
 def _duplicate(node: ir.Node, seen: dict[Hashable, ir.Node]) -> list[ir.Value] | None:
     """The outputs of an earlier node that computes the same. Otherwise, notes this one."""
-    if node.domain or node.op_type in _RANDOM or subgraphs(node) or not all(y.name for y in node.outputs):
+    if node.domain or node.op_type.startswith(_RANDOM) or subgraphs(node) or not all(y.name for y in node.outputs):
         return None
     y = node.outputs[0]
     key: Hashable

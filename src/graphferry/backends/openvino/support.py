@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphferry.graph import attributes, constant, op_name
+from graphferry.graph import attributes, constant, is_used, op_name
 from graphferry.graph.builder import Builder
 from graphferry.graph.contents import contents
 from graphferry.registry import Decline, Registry
@@ -55,7 +55,7 @@ def check(node: ir.Node) -> None:
         wide = constant(value) if value.dtype == _T.INT64 and (op != "Slice" or value is values[0]) else None
         if wide is not None and wide.size and not INT32.min <= wide.min() <= wide.max() <= INT32.max:
             raise Decline("a constant needs more than 32 bits")
-    if op != "Split" and any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+    if op != "Split" and any(map(is_used, node.outputs[1:])):
         raise Decline("only its first output is supported")
     ranks = [len(value.shape or ()) for value in values if constant(value) is None]
     if op in ("Add", "Div", "Mul", "Pow", "Sub") and ranks[-1] > max(ranks[:-1], default=0):

@@ -21,7 +21,6 @@ from graphferry.registry import Decline
 if TYPE_CHECKING:
     from graphferry.readers.torch.recording import Recorder
 
-END = np.iinfo(np.int64).max
 _COMPARISONS = {"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
 _REPEATED = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "And": "And", "Or": "Or", "Xor": "Xor"}
 _REPEATED |= dict.fromkeys(("Pow", "FloatPow", "PowByNatural"), "Pow")

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from graphferry.graph.builder import fresh_name
 from graphferry.graph.editing import remove
-from graphferry.readers.torch.context import END, onnx_type
+from graphferry.graph.shorthand import END
+from graphferry.readers.torch.context import onnx_type
 from graphferry.readers.torch.memory import Record, link
 from graphferry.readers.torch.merging import Same, build, is_outside, join, leaves
 from graphferry.readers.torch.sizes import MustBeOne, expression, plain

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from graphferry.errors import UnsupportedError
-from graphferry.graph import OPSET, attributes, clone, composites, custom, op_name, subgraphs
+from graphferry.graph import OPSET, attributes, clone, composites, custom, is_used, op_name, subgraphs
 from graphferry.graph.editing import replace
 from graphferry.graph.folding import fold
 from graphferry.graph.shapes import infer_node
@@ -102,13 +102,13 @@ def _convert(node: ir.Node) -> None:
     for old, new in zip(node.outputs, results, strict=False):
         if new.shape is None:
             new.shape = old.shape
-    if any(y.uses() or y.is_graph_output() for y in node.outputs[len(results) :]):
+    if any(map(is_used, node.outputs[len(results) :])):
         raise Decline(f"its output {len(results)} is not supported")
     replace(node, results)
 
 
 def _check_values(node: ir.Node) -> None:
-    for value in (*node.inputs, *(y for y in node.outputs if y.uses() or y.is_graph_output())):
+    for value in (*node.inputs, *filter(is_used, node.outputs)):
         if value is not None and value.dtype not in _TYPES:
             raise Decline(f"MNN has no {value.dtype.name.lower()} tensors" if value.dtype else "a type is unknown")
         if value is not None and len(value.shape or ()) > _MOST_AXES:

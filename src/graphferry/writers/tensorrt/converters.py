@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import Node, Value
 
-from graphferry.graph import OPSET, attributes, constant
+from graphferry.graph import OPSET, attributes, constant, is_used
 from graphferry.graph.shorthand import END, Shorthand, T, dtype_of, is_float, known, rank, static_size
 from graphferry.opsets import functions
 from graphferry.registry import Decline, Registry
@@ -26,10 +26,6 @@ def _inputs(node: Node, count: int) -> list[Any]:
     return [*node.inputs, *[None] * count][:count]
 
 
-def _is_used(value: Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
 @QUANTIZERS("DynamicQuantizeLinear", "CastLike")
 @CONVERTERS("AffineGrid", "Bernoulli", "BlackmanWindow", "CenterCropPad", "HammingWindow", "HannWindow", "CastLike")
 @CONVERTERS("GroupNormalization", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
@@ -40,7 +36,7 @@ def by_definition(g: Shorthand, node: Node) -> None:
 
 @CONVERTERS("LayerNormalization")
 def layer_norm(g: Shorthand, node: Node) -> None:
-    if any(map(_is_used, node.outputs[1:])):
+    if any(map(is_used, node.outputs[1:])):
         by_definition(g, node)
 
 
@@ -217,7 +213,7 @@ def conv_transpose(g: Shorthand, node: Node) -> Value | None:
 def pool(g: Shorthand, node: Node) -> Value | None:
     """A dilated window is taken tap by tap, one axis after another."""
     [x], options = _inputs(node, 1), attributes(node)
-    if any(map(_is_used, node.outputs[1:])):
+    if any(map(is_used, node.outputs[1:])):
         return None
     if not is_float(x):  # These were bytes.
         return g.cast(g.node(node.op_type, g.cast(x, T.FLOAT), **options), x.dtype)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphferry.graph import constant, op_name
+from graphferry.graph import constant, is_used, op_name
 from graphferry.registry import Decline, Registry
 
 OPS = Registry()
@@ -66,7 +66,7 @@ def check(node: ir.Node) -> None:
     if keywords is not None and (unknown := set(node.attributes) - keywords):
         raise Decline(f"its attribute {min(unknown)} is not supported")
     for value in (*node.inputs, *node.outputs):
-        if value is not None and (value.uses() or value.is_graph_output()):
+        if value is not None and is_used(value):
             if not isinstance(value.type, ir.TensorType):
                 raise Decline("it handles sequences, or values of unknown type")
             if value.dtype not in _TYPES:
@@ -81,7 +81,7 @@ def floats_only(node: ir.Node) -> None:
 
 
 def first_output_only(node: ir.Node) -> None:
-    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+    if any(map(is_used, node.outputs[1:])):
         raise Decline("only its first output is supported")
 
 

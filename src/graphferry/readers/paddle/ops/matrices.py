@@ -112,9 +112,7 @@ def diag(g: Context, x: Value, *, offset: int = 0, padding_value: float = 0.0) -
 
 @op("tril_triu")
 def triangle(g: Context, x: Value, *, diagonal: int = 0, lower: bool = True) -> Value:
-    rows, columns = (g.arange(size) for size in g.sizes(x, -2))
-    offsets = g.Sub(columns, g.unsqueeze(rows, 1))
-    return g.where(g.node("LessOrEqual" if lower else "GreaterOrEqual", offsets, diagonal), x, g.like(x, 0))
+    return g.where(g.node("LessOrEqual" if lower else "GreaterOrEqual", g.diagonals(x), diagonal), x, g.like(x, 0))
 
 
 op("tril")(lambda g, x, *, diagonal=0: triangle(g, x, diagonal=diagonal))

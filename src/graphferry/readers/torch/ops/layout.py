@@ -6,7 +6,8 @@ import torch
 from onnx_ir import Value
 from torch import Tensor
 
-from graphferry.readers.torch.context import END, Context
+from graphferry.graph.shorthand import END
+from graphferry.readers.torch.context import Context
 from graphferry.readers.torch.ops.table import axes_of, op
 from graphferry.readers.torch.sizes import Asker, plain
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from graphferry.graph import is_used
 from graphferry.graph.shorthand import T, dtype_of, is_float, number, rank, static_size
 from graphferry.mnn_format.schema import Table
 from graphferry.registry import Decline
@@ -86,7 +87,7 @@ def top_k(g: Context, x: Value, count: Value, axis: int = -1, largest: int = 1, 
         return g.emit("TopKV2", Table("TopK", sorted=True, largest=bool(descending)), of, count, like=like)
 
     values = best(x, largest)[0]
-    if not (g.source.outputs[1].uses() or g.source.outputs[1].is_graph_output()):
+    if not is_used(g.source.outputs[1]):
         return [values]
     if (number(count) or 0) > _MOST_SORTED:
         raise Decline(f"the indices of more than {_MOST_SORTED} elements are not supported")
