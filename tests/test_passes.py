@@ -199,3 +199,14 @@ def test_time_grows_linearly():
         return time.process_time() - start
 
     assert seconds(4000) < 25 * seconds(400)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_arithmetic_on_sizes_keeps_its_order(dtype):
+    def write(g, x):
+        n = g.Cast(g.Shape(x), to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        scaled = g.Div(g.Div(n, dtype(10)), dtype(0.1))
+        shifted = g.Mul(g.Add(g.Add(n, dtype(0.1)), dtype(0.2)), dtype(10))
+        return [g.Cast(y, to=onnx.TensorProto.INT64) for y in (scaled, shifted)]
+
+    optimized(Case("sizes", write, f(N)).model(), [{"x": normal(n)} for n in range(1, 100)])

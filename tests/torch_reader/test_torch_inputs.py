@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import pickle
 import zipfile
 
@@ -98,6 +99,17 @@ def test_no_size_gives_a_wrong_answer(function, first):
         assert_close([got], fresh(x))
         passed.append(rows)
     assert first in passed
+
+
+def rounded_sizes(x):
+    n = x.size(1)
+    sizes = [n / 10 / 0.1 + 1, (n + 0.1 + 0.2) * 10, n * 0.1 * 3 * 10, (n / 3 - 0.2) * 15, n * 0.3 * (n * 0.1) * 100]
+    return [torch.ones(math.floor(size)) for size in sizes]
+
+
+@pytest.mark.parametrize("route", [Call, torch.jit.script], ids=["live", "scripted"])
+def test_float_arithmetic_on_sizes_keeps_its_order(route):
+    assert_matches(route(rounded_sizes), rounded_sizes, *([torch.ones(2, n)] for n in range(2, 60)))
 
 
 def test_long_chains_of_padding_stay_dynamic():

@@ -31,6 +31,7 @@ _LONGEST_CHAIN = 4
 # (x - mean) * scale is accurate for any mean. As x * scale + shift, it loses the digits that the shift takes up.
 _LARGEST_SHIFT = 32.0
 _ROUNDING_SHIFT = 2.0**16  # Adding and taking away more than this is a way to round, and must stay as it is.
+_LONGEST_FORMULA = 64  # Values that are searched for the sizes behind a number.
 _LARGEST_COPY = 2**24  # Elements of a shared weight that is worth copying.
 
 
@@ -124,11 +125,25 @@ def _apply(g: Rewriter, x: ir.Value, scale: np.ndarray, shift: np.ndarray) -> ir
     return g.Add(x, shift) if np.any(shift) else x
 
 
+def _follows_from_sizes(x: ir.Value) -> bool:
+    """Arithmetic on sizes must keep its order: it ends in a rounding, and in floats 3 / 10 / 0.1 is under 3."""
+    values = [x]
+    for value in values:
+        if (node := value.producer()) is None:
+            if constant(value) is None:
+                return False
+        elif node.op_type not in ("Shape", "Size"):
+            values += [y for y in node.inputs if y is not None and y not in values]
+        if len(values) > _LONGEST_FORMULA:
+            return len(x.shape or ()) < 2
+    return True
+
+
 @SCALES("Mul", "Div")
 def merged_scales(g: Rewriter, node: ir.Node) -> ir.Value | None:
     if (outer := scaled(node)) and (inner := scaled(only_from(outer[0], node, "Mul", "Div"))):
         stored = stored_like(inner[0], np.asarray(outer[1] * inner[1]))
-        return g.Mul(inner[0], stored[0]) if stored else None
+        return g.Mul(inner[0], stored[0]) if stored and not _follows_from_sizes(inner[0]) else None
     return None
 
 
@@ -204,7 +219,7 @@ def merged_chain(g: Rewriter, node: ir.Node) -> ir.Value | None:
         scale, shift = stored
         given = sum(x.const_value.size for n in chain.nodes for x in operands(n) if x.const_value is not None)
         if int(np.any(scale != 1)) + int(np.any(shift)) < len(chain.nodes) and max(scale.size, shift.size) <= given:
-            return _apply(g, chain.x, scale, shift)
+            return None if _follows_from_sizes(chain.x) else _apply(g, chain.x, scale, shift)
     return None
 
 

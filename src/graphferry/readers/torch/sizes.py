@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import FloatTrueDiv, IntTrueDiv, ToFloat
 
 from graphferry.registry import Decline
 
@@ -52,6 +53,7 @@ class Sizes(ShapeEnv):
     def __init__(self) -> None:
         super().__init__(specialize_zero_one=False, duck_shape=False, prefer_deferred_runtime_asserts_over_guards=True)
         self.settings: Any
+        self._replacements_version_counter = 1  # At 0, PyTorch skips `replace`.
         self.asker = Asker.PROGRAM
         self.dimensions: dict[Any, tuple[str, int]] = {}  # symbol -> input's name and axis
         self.derived: dict[Any, Any] = {}  # symbol -> what it stands for, in earlier symbols
@@ -74,6 +76,13 @@ class Sizes(ShapeEnv):
         self.constrain_symbol_range(symbol, least, sympy.oo)
         self.example[symbol], self.traced[symbol] = sympy.Integer(example), sympy.Integer(traced)
         return self.create_symintnode(symbol, hint=traced)
+
+    def replace(self, term: Any) -> Any:
+        """PyTorch reads each operand through this. Floats are sealed, as sympy would reorder their arithmetic."""
+        term = super().replace(term)
+        if isinstance(term, sympy.Add | sympy.Mul) and not term.is_integer and term.has(ToFloat, IntTrueDiv):
+            return FloatTrueDiv(term, 1.0)
+        return term
 
     def shortened(self, size: Any) -> Any:
         """Each layer that pads to a multiple would otherwise double the length of a size's expression."""
