@@ -96,6 +96,15 @@ def implicit_numbers(x):
     return x.narrow(1, (x[0, 0] > 0).long(), 2), F.leaky_relu(x) + torch.full([2], x.max())[0]
 
 
+def tensors_as_numbers(x):
+    return x.select(1, (x[0, 0] > 0).long()), x * torch.ops.aten.FloatImplicit(x.max())
+
+
+def ranges_to_a_size(x):
+    """A trace or an export would fix these bounds."""
+    return torch.range(0, x.size(1) / 10, 0.1), torch.range(x.size(0), 0, -2, dtype=torch.int64)
+
+
 def functional_layers(x):
     image = x[None, None]
     pooled = F.adaptive_avg_pool2d(F.interpolate(image, scale_factor=2.0, mode="bilinear"), [3, x.size(1)])
@@ -132,7 +141,7 @@ def copy_to_sizes_from_data(x):
 
 FUNCTIONS = [branch_on_data, branch_on_size, loop_over_rows, loop_that_appends, loop_until, loop_that_skips]
 FUNCTIONS += [loop_that_grows, loop_over_parts, early_return, optional_state, arithmetic_on_sizes, implicit_numbers]
-FUNCTIONS += [functional_layers, containers, on_types, copy_to_sizes_from_data]
+FUNCTIONS += [functional_layers, containers, on_types, copy_to_sizes_from_data, tensors_as_numbers, ranges_to_a_size]
 
 
 def samples():

@@ -155,6 +155,7 @@ CASES = {
     "reflection_pad1d": (lambda x: torch.ops.aten.reflection_pad1d(x, (2, 1)), floats("n 4 h")),
     "reflection_pad2d": (lambda x: torch.ops.aten.reflection_pad2d(x, (2, 1, 0, 3)), IMAGE),
     "arange": (lambda x: (torch.arange(x.size(1)), torch.arange(1, x.size(0) * 2, 0.5)), X),
+    "range": (lambda x: (x[..., None] + torch.range(1, 5, 0.7), torch.range(7, 0, -2, dtype=torch.int64)), X),
     "zeros": (lambda x: (torch.zeros(x.size(1), 2), torch.ones(x.shape, dtype=torch.int32)), X),
     "full_like": (lambda x: torch.full_like(x, 2.5), X),
     "to": (lambda x: ((4 * x).to(torch.int32), x.to(torch.float64), x.floor().to(torch.bool).float()), X),

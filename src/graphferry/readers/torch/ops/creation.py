@@ -60,6 +60,17 @@ def arange(g: Context, *bounds: Any) -> Value:
     return places if isinstance(start, int) and start == 0 else g.Add(g.value(places, dtype), g.value(start, dtype))
 
 
+@op("range")
+def inclusive_range(g: Context, start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = None) -> Tensor:
+    """It counts for itself, as asking PyTorch would fix the sizes in the bounds."""
+    dtype = dtype or torch.get_default_dtype()
+    if not dtype.is_floating_point:
+        if not all(isinstance(x, int | torch.SymInt) for x in (start, end, step)):
+            raise Decline("a range of integers needs integer bounds")
+        return (start + torch.arange((end - start) // step + 1) * step).to(dtype)
+    return (start + torch.arange(torch.sym_int((end - start) / step + 1)).double() * step).to(dtype)
+
+
 @op("eye")
 def eye(g: Context) -> Tensor:
     rows, columns = g.out.shape
