@@ -10,7 +10,7 @@ from typing import Any
 Row = dict[str, Any]
 HEADINGS = [
     *("Model", "Batch", "Precision", "Ours (us)", "Peer (us)", "Peer", "Ratio", "Error"),
-    *("Host (us)", "Ours (MiB)", "Peer (MiB)"),
+    *("Host (us)", "Ours (MiB)", "Peer (MiB)", "Less cuBLAS's workspace"),
 ]
 PEERS = {"eager": "eager", "default": "torch.compile", "max-autotune-no-cudagraphs": "max-autotune"}
 
@@ -44,7 +44,8 @@ def line(row: Row) -> str:
             "fault" if faults(row) else _number(ratio(row), ".2f"),
             _number(ours.get("error"), ".1e"),
             _number(ours.get("host_us"), ".1f"),
-            *(_number(side.get("memory"), ".0f", 2**20) for side in (ours, peer)),
+            *(_number(side.get("memory"), ".1f", 2**20) for side in (ours, peer)),
+            _number(peer.get("tensors"), ".1f", 2**20),
         ]
     )
 

@@ -138,6 +138,8 @@ class Peer:
                 forward(*self.inputs)
             if self.settings.device == "cuda":
                 weights = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+                row["tensors"] = weights + self._peak_of_a_call(forward)
+                torch._C._cuda_clearCublasWorkspaces()  # It is kept between calls, so that peak left it out.
                 row["memory"] = weights + self._peak_of_a_call(forward)
             self.replays[mode] = self._capture(forward)
         return row

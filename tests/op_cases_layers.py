@@ -116,6 +116,17 @@ def patch_embedding(g, x):
     return g.Add(g.Concat(g.Expand(g.w(1, 1, 16), [2, 1, 1]), patches, axis=1), g.w(1, 7, 16))
 
 
+def growing_concats(g, x):
+    """Each layer reads the buffer that it appends to. Two of the joins branch off from the others."""
+    parts = [g.Relu(layer(g, x, 8, 8))]
+    joins = parts.copy()
+    for count in range(1, 5):
+        parts.append(g.Relu(layer(g, joins[-1], 8 * count, 8, 3)))
+        joins.append(g.Concat(*parts, axis=1))
+    branch = g.Concat(joins[1], layer(g, joins[1], 16, 8, 3), axis=1)
+    return [layer(g, joins[-1], 40, 8), g.Concat(branch, g.Neg(parts[-1]), axis=1), joins[2]]
+
+
 def channel_shuffle(g, x):
     groups = g.Transpose(g.Reshape(layer(g, x, 4, 12), [1, 3, 4, 5, 5]), perm=[0, 2, 1, 3, 4])
     left, right = g.Split(g.Reshape(groups, [1, 12, 5, 5]), axis=1, num_outputs=2, outputs=2)
@@ -285,6 +296,7 @@ CASES = [
     Case("chain squeeze-excite", squeeze_excite, f(N, 16, H, W)),
     Case("chain concat between convs", lambda g, x: layer(
         g, g.Concat(g.Relu(layer(g, x, 4, 5)), x, layer(g, x, 4, 8, 3), axis=1), 17, 6, 3), f(N, 4, 5, 6)),
+    Case("chain growing concats", growing_concats, f(N, 8, H, W)),
     Case("chain dense block", dense_block, f(2, 4, 6, 6)),
     Case("chain convnext block", convnext_block, f(2, 8, 5, 6)),
     Case("chain patch embedding", patch_embedding, f(2, 3, 8, 12)),

@@ -34,6 +34,8 @@ class Lowering:
         self.outputs = 1  # how many outputs the present node has
         self.on_host = False  # whether the present node is shape arithmetic, which must stay lazy
         self.before_norm = False  # whether only elementwise ops lie between the present node and a layer norm
+        self.grows_to = 0  # the length of the last Concat that appends to the present one
+        self.open_joins: dict[tuple[int, tuple[Tensor, ...]], Buffer] = {}  # by axis and content, those with room left
         self._copies: dict[Tensor, list[Tensor]] = {}
         self._writer: dict[Buffer, tuple[int, Store]] = {}
 

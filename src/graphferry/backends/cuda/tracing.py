@@ -57,6 +57,7 @@ def trace(part: Part, inputs: Sequence[Any], precision: str) -> Trace:
     for node in part.nodes:
         lower.on_host, lower.outputs = node in arithmetic, len(node.outputs)
         lower.before_norm = node.op_type in ("MatMul", "Gemm") and _leads_to_norm(node)
+        lower.grows_to = _grows_to(node) if node.op_type == "Concat" and not lower.on_host else 0
         operands = [value and tensor(value) for value in node.inputs]
         behind = (name for operand in operands if operand for name in lower.credits.get(operand, ()))
         lower.pending = [*dict.fromkeys(behind), node.name or ""]
@@ -83,6 +84,23 @@ def _leads_to_norm(node: ir.Node, steps: int = 4) -> bool:
         return True
     passing = len(users) == 1 and users[0].op_type in ("Add", "Mul", "Cast", "Reshape")
     return passing and steps > 0 and _leads_to_norm(users[0], steps - 1)
+
+
+def _grows_to(node: ir.Node) -> int:
+    """The length of the last Concat that starts with this one's inputs or its result, if that is known."""
+    axis = node.attributes.get_int("axis", 0)
+    while True:
+        inputs, (result,) = tuple(node.inputs), node.outputs
+        readers = (use.node for value in (inputs[0], result) if value is not None for use in value.uses())
+        longer = (
+            other
+            for other in readers
+            if other.op_type == "Concat" and other.attributes.get_int("axis") == axis
+            if other.inputs[0] is result or (tuple(other.inputs[: len(inputs)]) == inputs != tuple(other.inputs))
+        )
+        if (following := max(longer, key=lambda other: len(other.inputs), default=None)) is None:
+            return size if result.shape is not None and isinstance(size := result.shape[axis], int) else 0
+        node = following
 
 
 def _input(sizes: Sizes, position: int, value: ir.Value, array: Any, named: dict[str, Int]) -> Tensor:

@@ -79,7 +79,7 @@ class Kernel:
 
     def reads(self) -> list[Buffer]:
         found = [*scalars.loads(*self.operands()), *self.stored_loads(probe(self.shape))]
-        own = {store.buffer for store in self.stores}
+        own = {store.buffer for store in self.stores if store.whole}
         return list(dict.fromkeys(load.args[0] for load in found if load.args[0] not in own))
 
     def finish(self, out: Emitter, *indices: Index) -> None:

@@ -174,13 +174,23 @@ def concat(lower: Lowering, *parts: Tensor, axis: int) -> Tensor:
     lazy = joined(lower, parts, axis)
     if len(parts) == 1 or (not any(lower.is_fresh(part) for part in parts) and len(parts) <= 8) or lower.on_host:
         return lazy
+    # A dense block joins ever longer lists of the same parts. They share a buffer, in which each part is stored once.
+    known = next((n for n in range(len(parts) - 1, 0, -1) if (axis, parts[:n]) in lower.open_joins), 0)
+    buffer = lower.open_joins.pop((axis, parts[:known]), None)
+    if buffer is None or not lower.sizes.at_least(buffer.shape[axis], lazy.shape[axis]):
+        size = lazy.shape[axis]
+        shape = replaced(lazy.shape, axis, max(size, lower.grows_to) if isinstance(size, int) else size)
+        order = lower.order(max(parts, key=lambda p: lower.sizes.now(p.size)))
+        known, buffer = 0, lower.buffer(shape, lazy.dtype, order)
     # Each part is a store of its own, which fusion hands to the kernel that computes the part.
-    buffer = lower.buffer(lazy.shape, lazy.dtype, lower.order(max(parts, key=lambda p: lower.sizes.now(p.size))))
-    for part, start in zip(
-        parts, itertools.accumulate((opened(p.shape[axis]) for p in parts), initial=0), strict=False
-    ):
+    starts = list(itertools.accumulate((opened(part.shape[axis]) for part in parts), initial=0))
+    for part, start in zip(parts[known:], starts[known:], strict=False):
         lower.copy(part, buffer, _shifted(axis, start))
-    return Tensor.of(buffer)
+    result = Tensor(lazy.shape, lazy.dtype, buffer.load)
+    lower.open_joins = {key: other for key, other in lower.open_joins.items() if other is not buffer}
+    if buffer.shape != lazy.shape:
+        lower.open_joins[axis, parts] = lower.open_joins[axis, (result,)] = buffer
+    return result
 
 
 @op("Pad", sizes=(1, 3))
