@@ -26,6 +26,18 @@ class MaskedEncoder(nn.Module):
         return self.encoder(x, attention_mask=bias)[0]
 
 
+class SentenceEmbedding(nn.Module):
+    """The normalised mean of the tokens, which is what sentence-transformers makes of MiniLM."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        tokens, mask = self.encoder(input_ids, attention_mask), attention_mask[..., None].float()
+        return functional.normalize((tokens * mask).sum(1) / mask.sum(1))
+
+
 def bert(**config: int) -> nn.Module:
     from transformers import BertConfig, BertModel
 

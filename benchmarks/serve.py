@@ -174,13 +174,22 @@ def batching(args, folder):
     import torch
 
     from benchmarks.models import MODELS
+    from benchmarks.networks import SentenceEmbedding
 
-    module, inputs, model = MODELS["minilm"].module(1), MODELS["minilm"].inputs(1), folder / "minilm.onnx"
+    encoder, inputs = MODELS["minilm"].module(1), MODELS["minilm"].inputs(1)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        for answer, module in {"one embedding": SentenceEmbedding(encoder).eval(), "every token": encoder}.items():
+            _batching(args, folder, answer, module, inputs)
+
+
+def _batching(args, folder, answer, module, inputs):
+    import torch
+
+    model = folder / "minilm.onnx"
     example = tuple(map(torch.from_numpy, inputs.values()))
     names = {"input_names": list(inputs), "dynamic_axes": {name: {0: "rows"} for name in inputs}}
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        torch.onnx.export(module, example, str(model), dynamo=False, opset_version=18, **names)
-        want = module(*example).numpy()
+    torch.onnx.export(module, example, str(model), dynamo=False, opset_version=18, **names)
+    want = module(*example).numpy()
     np.savez(folder / "inputs.npz", **inputs)
     options = [f"--input={folder / 'inputs.npz'}", f"--precision={args.precision}"]
     with (
@@ -190,7 +199,7 @@ def batching(args, folder):
         sides = {"off": (single, inference(inputs, True)), "--max-batch 32": (batched, inference(inputs, True))}
         results = in_turns(sides, want, clients=2 * CLIENTS, seconds=args.seconds, tolerance=TOLERANCES[args.precision])
     for name, (rate, _) in results.items():
-        print(f"batching, {name}: {rate:.0f} requests/s, {rate / results['off'][0]:.2f}x")
+        print(f"batching, {answer}, {name}: {rate:.0f} requests/s, {rate / results['off'][0]:.2f}x")
 
 
 def main():
