@@ -167,6 +167,8 @@ CASES = [
     resize("linear", (2, 3, 4, 5), sizes=[[2, 3, 7, 3]], mode="linear",
            transforms="half_pixel align_corners asymmetric pytorch_half_pixel"),
     resize("linear by scales", (N, 2, H, W), scales=[[1, 1, 2, 2], [1, 1, 0.75, 1.5]], mode="linear"),
+    resize("nearest symmetric ties", (1, 2, 6, 5), scales=[[1, 1, 4, 0.6]], nearest_mode="floor",
+           transforms="half_pixel_symmetric"),
     resize("linear symmetric", (1, 2, 5, 7), scales=[[1, 1, 1.5, 0.5]], mode="linear",
            transforms="half_pixel_symmetric"),
     resize("linear to one pixel", (1, 2, 4, 5), sizes=[[1, 2, 1, 1]], mode="linear",

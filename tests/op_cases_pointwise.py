@@ -157,6 +157,7 @@ CASES = [
     Case("argmax", lambda g, x: [g.ArgMax(x), g.ArgMax(x, axis=-1, keepdims=0), g.ArgMin(x, axis=1)], f(3, 5, 7)),
     Case("argmax ties", lambda g, x: g.each("ArgMax ArgMin", x, axis=1)
          + g.each("ArgMax ArgMin", x, axis=1, select_last_index=1), ints(0, 3, 4, 21, dtype=i32)),
+    Case("one mean in three places", lambda g, x: g.Concat(g.Tanh(m := g.ReduceMean(x)), m, g.Neg(m), axis=0), f(N, 2)),
     Case("argmax long rows", lambda g, x: g.ArgMax(x, axis=-1), f(N, 6625, mean=-9)),
     Case("cumsum", lambda g, x: [g.CumSum(x, 1), g.CumSum(x, 0, exclusive=1), g.CumSum(x, -1, reverse=1),
                                  g.CumSum(x, 1, exclusive=1, reverse=1)], f(3, 5, 4)),

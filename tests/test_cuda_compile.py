@@ -75,6 +75,12 @@ def test_the_other_templates(architecture):
     assert len(rows) == 4 and all(compiled(case, "fp32", TARGETS[architecture]) for case in rows)
 
 
+def test_stores_that_share_a_reduction(capfd):
+    """Triton 3.6 fails on this one at its first try."""
+    assert compiled(next(case for case in CASES if case.name == "one mean in three places"), "fp32", TARGETS[90])
+    assert not capfd.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if not case.leaves], ids=repr)
 def test_op_table(case):

@@ -30,7 +30,8 @@ assert main(["convert", digits, "m.onnx", *given]) == main(["inspect", "m.onnx"]
 assert main(["convert", digits, "m.mnn", *given]) == main(["verify", "m.mnn", *given]) == 0
 if importlib.util.find_spec("tensorrt_rtx"):
     assert main(["convert", digits, "m.plan", *given]) == 0
-for backend in set(BACKENDS) - {"tensorrt"}:
+absent = {name.lower() for name in ("openvino", "MNN") if not importlib.util.find_spec(name)}
+for backend in set(BACKENDS) - {"tensorrt"} - absent:
     assert main(["convert", digits, "m.gfe", "--backend", backend, *given]) == 0
     assert main(["run", "m.gfe", "--output", "out.npz", *given]) == 0
 assert main(["bench", "m.onnx", "--runs", "1", "--html", "speed.html"]) == 0

@@ -99,7 +99,7 @@ def test_onnxruntime(case, precision):
 # What MNN has no exact form of runs on ONNX Runtime. Its tanh, softmax and Winograd kernels are coarser.
 LEAVE_MNN = {"int64 past 32 bits", "pow integer", "reduce integers", "matmul integer", "float64", "cast to float64"}
 LEAVE_MNN |= {"resize cubic inside only", "resize antialiased", "grid sample cubic", "unique"}
-LEAVE_MNN |= {"scatter elements with repeats"}
+LEAVE_MNN |= {"scatter elements with repeats", "resize nearest symmetric ties"}
 WIDE_INPUTS = ("bitwise int64", "clip integer")
 
 

@@ -61,6 +61,7 @@ REFUSED = {
     "scatter elements, the last of several wins": "Indices dimensions",
     "scatter nd adds": "reduction",
     "resize linear symmetric": "transformation",
+    "resize nearest symmetric ties": "transformation",
     "resize antialiased": "Antialiasing",
     "nonzero": "NonZero",
     "nonzero of nothing": "NonZero",

@@ -10,8 +10,10 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest import mock
 
 import triton
+from triton._C.libtriton import passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.cache import triton_key
@@ -21,6 +23,20 @@ from graphferry.backends.cuda.kernels.library import argument_type, define
 MOST_WORKERS = 32
 
 
+def _compile(*arguments: Any) -> Any:
+    try:
+        return triton.compile(*arguments)
+    except RuntimeError:
+        # This optimisation can break a kernel whose stores share values (triton-lang/triton#8257).
+        with mock.patch.object(passes.ttgpuir, "add_remove_layout_conversions"):
+            return triton.compile(*arguments)
+
+
+def _silence() -> None:
+    """A pass that fails prints the whole kernel."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def compile_one(job: list[Any]) -> list[Any] | str:
     text, types, warps, stages, architecture = job
     function = define(text)
@@ -28,9 +44,7 @@ def compile_one(job: list[Any]) -> list[Any] | str:
     aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if kind[0] == "*" and kind[-1] != "?"}
     options = {"num_warps": warps, "num_stages": stages, "sanitize_overflow": False}
     try:
-        kernel = triton.compile(
-            ASTSource(function, signature, {}, aligned), GPUTarget("cuda", architecture, 32), options
-        )
+        kernel = _compile(ASTSource(function, signature, {}, aligned), GPUTarget("cuda", architecture, 32), options)
     except Exception as error:
         return f"{error!r} {error.__cause__ or ''}"
     # Triton appends hidden parameters, whose number differs between its releases.
@@ -54,9 +68,8 @@ def main() -> None:
     triton_key()  # It hashes all of Triton: once here, not once in each worker.
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"TRITON_CACHE_DIR": scratch, "TRITON_DISABLE_LINE_INFO": "1"}  # Line info would hold paths.
-        with ProcessPoolExecutor(
-            min(len(os.sched_getaffinity(0)), MOST_WORKERS), multiprocessing.get_context("fork")
-        ) as pool:
+        workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _silence) as pool:
             for line in sys.stdin:
                 print(json.dumps(list(pool.map(compile_one, json.loads(line)))), file=answers, flush=True)
 

@@ -22,6 +22,7 @@ FUNCTIONS = {
     "where": "tl.where({0}, {1}, {2})",
     "div": "{0} // tl.where({1} == 0, 1, {1})",
     "div.f": "tl.div_rn({0}, {1})",
+    "div.float64": "{0} / {1}",
     "div.float16": "{0} / {1}",
     "fmod": "{0} % tl.where({1} == 0, 1, {1})",
     "fmod.f": "libdevice.fmod({0}, {1})",

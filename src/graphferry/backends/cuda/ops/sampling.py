@@ -12,7 +12,7 @@ from graphferry.backends.cuda.ops.movement import axis_of
 from graphferry.backends.cuda.ops.registry import LIMITS, floats_only, op
 from graphferry.backends.cuda.symbolic import scalars
 from graphferry.backends.cuda.symbolic.integers import Int
-from graphferry.backends.cuda.symbolic.scalars import FLOAT32, INT32, INT64, Scalar, call, masked, where
+from graphferry.backends.cuda.symbolic.scalars import FLOAT32, FLOAT64, INT32, INT64, Scalar, call, masked, where
 from graphferry.backends.cuda.symbolic.tensors import Index, Tensor
 from graphferry.registry import Decline
 
@@ -54,9 +54,12 @@ def _neighbours(position: Scalar, cubic: float | None) -> list[tuple[Scalar, Sca
 def _coordinate(mode: str, output: Int, scale: Scalar, size: Int, resized: Int) -> Scalar:
     o, length, target = _float(output), _float(size), _float(resized)
     centred = (o + 0.5) / scale - 0.5
+    # ONNX Runtime sums this one in float64, which decides the ties of a nearest resize.
+    offset = length / 2 * (1 - target / (scale * length))
+    symmetric = offset.to(FLOAT64) + (o.to(FLOAT64) + 0.5) / scale.to(FLOAT64) - 0.5
     return {
         "half_pixel": centred,
-        "half_pixel_symmetric": length / 2 * (1 - target / (scale * length)) + (o + 0.5) / scale - 0.5,
+        "half_pixel_symmetric": symmetric.to(FLOAT32),
         "pytorch_half_pixel": where(target > 1, centred, 0),
         "align_corners": where(target > 1, o * (length - 1) / (target - 1), 0),
         "asymmetric": o / scale,

@@ -10,7 +10,7 @@ import numpy as np
 from graphferry.backends.cuda.symbolic.integers import Atom, Expr, Int, lowest, varying
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
-FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
+FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 PREDICATES = {"lt", "le", "gt", "ge", "eq", "ne"}
 
 

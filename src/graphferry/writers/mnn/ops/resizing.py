@@ -33,6 +33,8 @@ def resize(
             raise Decline(f"MNN has no {name} of {options[name]}")
     if grid not in (*_GRIDS, "half_pixel_symmetric") or (mode != "nearest" and not is_float(x)):
         raise Decline(f"MNN has no {mode} resizing of {x.dtype} by {grid}")
+    if (mode, grid) == ("nearest", "half_pixel_symmetric"):
+        raise Decline(f"the ties of nearest resizing by {grid} are settled in float64, which MNN lacks")
     old, axes = g.sizes(x), [axis % rank(x) for axis in options.get("axes") or range(rank(x))]
     new, factors = list(old), list[Any]([1.0] * rank(x))
     for index, axis in enumerate(axes):
