@@ -127,6 +127,12 @@ def growing_concats(g, x):
     return [layer(g, joins[-1], 40, 8), g.Concat(branch, g.Neg(parts[-1]), axis=1), joins[2]]
 
 
+def skip_connection(g, x):
+    skip = g.Relu(layer(g, x, 32, 32))
+    up = g.ConvTranspose(g.MaxPool(skip, kernel_shape=[2, 2], strides=[2, 2]), g.w(32, 64, 2, 2), strides=[2, 2])
+    return layer(g, g.Concat(skip, g.Pad(up, [0, 0, 0, 0, 0, 0, 1, 1]), axis=1), 96, 24, 3)
+
+
 def channel_shuffle(g, x):
     groups = g.Transpose(g.Reshape(layer(g, x, 4, 12), [1, 3, 4, 5, 5]), perm=[0, 2, 1, 3, 4])
     left, right = g.Split(g.Reshape(groups, [1, 12, 5, 5]), axis=1, num_outputs=2, outputs=2)
@@ -297,6 +303,7 @@ CASES = [
     Case("chain concat between convs", lambda g, x: layer(
         g, g.Concat(g.Relu(layer(g, x, 4, 5)), x, layer(g, x, 4, 8, 3), axis=1), 17, 6, 3), f(N, 4, 5, 6)),
     Case("chain growing concats", growing_concats, f(N, 8, H, W)),
+    Case("chain skip connection", skip_connection, f(N, 32, 7, 5)),
     Case("chain dense block", dense_block, f(2, 4, 6, 6)),
     Case("chain convnext block", convnext_block, f(2, 8, 5, 6)),
     Case("chain patch embedding", patch_embedding, f(2, 3, 8, 12)),

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from op_cases_base import Case, H, W, f
+from op_cases_layers import skip_connection
 from test_ops import check
 
 import graphferry as gf
@@ -33,6 +34,7 @@ LAYERS = [
     Case("linear into a norm", residual_norm, f(1, 66, 768), f(1, 66, 40)),
     Case("batched", lambda g, a, b: g.MatMul(a, g.Transpose(b, perm=[0, 2, 1])), f(2, 70, 384), f(2, 20, 384)),
     Case("conv", lambda g, x: g.Conv(x, g.w(24, 48, 3, 3), g.w(24), pads=[1] * 4), f(1, 48, 9, 7)),
+    Case("skip connection", skip_connection, f(1, 32, 7, 5)),
     Case("depthwise", lambda g, x: g.Conv(x, g.w(8, 1, 5, 5), g.w(8), pads=[2] * 4, group=8), f(1, 8, 5, 28)),
     Case("depthwise, odd width", lambda g, x: g.Conv(x, g.w(8, 1, 3, 3), strides=[1, 2], group=8), f(1, 8, 4, 55)),
     Case("pool", lambda g, x: g.GlobalAveragePool(x), f(1, 3, 150, 131, mean=1)),

@@ -36,6 +36,7 @@ class Lowering:
         self.before_norm = False  # whether only elementwise ops lie between the present node and a layer norm
         self.grows_to = 0  # the length of the last Concat that appends to the present one
         self.open_joins: dict[tuple[int, tuple[Tensor, ...]], Buffer] = {}  # by axis and content, those with room left
+        self.halves: dict[Tensor, tuple[Tensor, ...]] = {}  # of the buffers that join two tensors' channels
         self._copies: dict[Tensor, list[Tensor]] = {}
         self._writer: dict[Buffer, tuple[int, Store]] = {}
 

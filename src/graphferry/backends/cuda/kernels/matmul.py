@@ -30,36 +30,40 @@ def warpgroup_product(config: Config, target: Target) -> bool:
 
 
 class Matmul(Kernel):
-    """left [batch, M, K] times right [batch, N, K or more]. `place` maps (batch, m, n) to an index of `shape`."""
+    """The sum of each left [batch, M, K] times its right [batch, N, K or more].
+
+    `place` maps (batch, m, n) to an index of `shape`.
+    """
 
     def __init__(
         self,
-        left: Tensor,
-        right: Tensor,
+        factors: Sequence[tuple[Tensor, Tensor]],
         shape: Index,
         place: Callable[[Index], Sequence[Int]],
         precision: str,
         run: Int,
     ) -> None:
         super().__init__(shape)
-        self.left, self.right, self.place, self.run = left, right, place, run
+        self.factors, self.place, self.run = factors, place, run
+        left, right = factors[0]
+        self.batches, self.rows, self.columns = *left.shape[:2], right.shape[1]
+        self.depth = sum(left.shape[2] for left, _ in factors)
         self.precision = precision_of(left, precision)
-        self.label = f"matmul k{left.shape[2]}" if isinstance(left.shape[2], int) else "matmul"
+        self.label = f"matmul k{self.depth}" if isinstance(self.depth, int) else "matmul"
 
     def operands(self) -> list[Scalar]:
-        return [self.left.expression, self.right.expression]
+        return [tensor.expression for pair in self.factors for tensor in pair]
 
     def weights(self) -> list[Buffer]:
-        return [load.args[0] for load in loads(self.right.expression) if self.right.data is not None]
+        return [x.args[0] for x in loads(*(right.expression for _, right in self.factors if right.data is not None))]
 
     def extent(self) -> Int:
-        return integers.maximum(super().extent(), self.left.shape[2])
+        return integers.maximum(super().extent(), self.depth)
 
     def problem(self, now: Now, target: Target) -> Problem:
-        batch, rows, depth = map(now, self.left.shape)
-        boxed = target.architecture == 90 and self.precision != "fp32" and all(map(_box, (self.left, self.right)))
-        static = isinstance(self.left.shape[2], int)
-        return Problem(batch, rows, now(self.right.shape[1]), depth, now(self.run), self.precision, static, boxed)
+        sizes = now(self.batches), now(self.rows), now(self.columns), now(self.depth), now(self.run)
+        boxed = target.architecture == 90 and self.precision != "fp32" and len(self.factors) == 1
+        return Problem(*sizes, self.precision, isinstance(self.depth, int), boxed and all(map(_box, self.factors[0])))
 
     def configs(self, now: Now, target: Target) -> list[Config]:
         problem = self.problem(now, target)
@@ -69,8 +73,7 @@ class Matmul(Kernel):
         return [Config(tuple(tile), split=2 if problem.depth > 512 else 1)]
 
     def write(self, out: Emitter, config: Config, target: Target) -> Int:
-        (batches, rows, _), columns = self.left.shape, self.right.shape[1]
-        grid = (batches, ceil_div(rows, config.tile[0]), ceil_div(columns, config.tile[1]))
+        grid = (self.batches, ceil_div(self.rows, config.tile[0]), ceil_div(self.columns, config.tile[1]))
         tiles = integers.product(grid)
         truncates = warpgroup_product(config, target)
         if config.resident:
@@ -82,48 +85,47 @@ class Matmul(Kernel):
         return tiles * config.split
 
     def _write_tile(self, out: Emitter, config: Config, grid: Index, tile: Int, part: Int, truncates: bool) -> None:
-        (height, width, stride), dtype = config.tile, self.left.dtype
-        (_, rows, depth), (_, columns, padded_depth) = self.left.shape, self.right.shape
+        height, width, stride = config.tile
         batch, row_tile, column_tile = integers.unravel(tile, grid)
-        m = out.lanes("m", height, "[:, None]", row_tile, rows)
+        m = out.lanes("m", height, "[:, None]", row_tile, self.rows)
         pieces = {
             f"result{piece.start or ''}": (
                 piece,
-                out.lanes(f"n{piece.start}", width, "[None, :]", column_tile, columns, piece),
+                out.lanes(f"n{piece.start}", width, "[None, :]", column_tile, self.columns, piece),
             )
             for piece in split_width(width)
         }
         across, down = out.lanes("ka", stride, "[None, :]"), out.lanes("kb", stride, "[:, None]")
-        steps = ceil_div(depth, stride * config.split)
 
-        def accumulate(step: Int) -> None:
-            start = (part * steps + step) * stride
+        def accumulate(left: Tensor, right: Tensor, start: Int) -> None:
             if config.resident:
-                left = _fetch(out, self.left, (height, stride), row_tile * height, start)
+                a = _fetch(out, left, (height, stride), row_tile * height, start)
             else:
-                a = self.left.at((batch, m, start + across))
-                left = out.tile(a, dtype, (height, stride), (start + across, depth))
-            rights = []
+                value = left.at((batch, m, start + across))
+                a = out.tile(value, left.dtype, (height, stride), (start + across, left.shape[2]))
+            tiles = []
             for piece, n in pieces.values():
                 if config.resident:
                     first = column_tile * width + piece.start
-                    rights.append(out.let("{0}.T", _fetch(out, self.right, (len(piece), stride), first, start)))
+                    tiles.append(out.let("{0}.T", _fetch(out, right, (len(piece), stride), first, start)))
                 else:
-                    b = self.right.at((batch, n, start + down))
-                    rights.append(out.tile(b, dtype, (stride, len(piece)), (start + down, padded_depth)))
-            for result, right in zip(pieces, rights, strict=True):
-                total = dot(left, right, result, self.precision, truncates, self.right.data is not None)
-                out.line(f"{result} = {total}")
+                    value = right.at((batch, n, start + down))
+                    tiles.append(out.tile(value, left.dtype, (stride, len(piece)), (start + down, right.shape[2])))
+            for result, b in zip(pieces, tiles, strict=True):
+                out.line(f"{result} = {dot(a, b, result, self.precision, truncates, right.data is not None)}")
 
         for result, (piece, _) in pieces.items():
             out.line(f"{result} = tl.zeros({(height, len(piece))}, tl.float32)")
-        if config.unroll > 1:
-            out.sections.append([])
-            for number in range(config.unroll):
-                accumulate(number)
-        else:
-            with out.loop("step", steps) as step:
-                accumulate(step)
+        for number, (left, right) in enumerate(self.factors):
+            steps = ceil_div(left.shape[2], stride * config.split)
+            if config.unroll > 1:
+                assert isinstance(steps, int)
+                out.sections.append([])
+                for count in range(steps):
+                    accumulate(left, right, (part * steps + count) * stride)
+            else:
+                with out.loop(f"step{number or ''}", steps) as step:
+                    accumulate(left, right, (part * steps + step) * stride)
         out.sections.append([])
         if config.split > 1:
             gather_parts(out, (height, width), tile, integers.product(grid), part, config.split)

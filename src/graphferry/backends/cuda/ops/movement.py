@@ -190,6 +190,8 @@ def concat(lower: Lowering, *parts: Tensor, axis: int) -> Tensor:
     lower.open_joins = {key: other for key, other in lower.open_joins.items() if other is not buffer}
     if buffer.shape != lazy.shape:
         lower.open_joins[axis, parts] = lower.open_joins[axis, (result,)] = buffer
+    elif len(parts) == 2 and axis == 1 and not known:
+        lower.halves[result] = parts
     return result
 
 

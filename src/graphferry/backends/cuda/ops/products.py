@@ -24,26 +24,30 @@ PART_DEPTH = 384
 
 def multiply(
     lower: Lowering,
-    left: Tensor,
-    right: Tensor,
+    factors: Sequence[tuple[Tensor, Tensor]],
     shape: Index,
     order: Sequence[int],
     place: Callable[[Index], Sequence[Int]],
     run: "Int | None" = None,
     dtype: np.dtype[Any] | None = None,
 ) -> Tensor:
-    """left [batch, M, K] times right [batch, N, K] as a tensor of `shape`; `place` maps (batch, m, n) into it."""
-    depth = left.shape[2]
-    if depth == 0:
-        return Tensor.filled(shape, scalars.const(0, left.dtype))
-    if right.data is not None:
-        spare = -right.data.shape[2] % WEIGHT_ROW
-        data = np.pad(right.data, [(0, 0), (0, 0), (0, spare)]) if spare else right.data
-        if lower.precision == "tf32" and data.dtype == FLOAT32:
-            data = np.where(np.isnan(data), data, ((data.view(np.int32) + 0x1000) & -0x2000).view(np.float32))
-        right = Tensor.constant(data)
-    kernel = Matmul(left, right, shape, place, lower.precision, depth if run is None else run)
-    return lower.result(kernel, dtype or left.dtype, order)
+    """The sum of each left [batch, M, K] times its right [batch, N, K]; `place` maps (batch, m, n) into `shape`."""
+    first = factors[0][0]
+    if first.shape[2] == 0:
+        return Tensor.filled(shape, scalars.const(0, first.dtype))
+    packed = [(left, _packed(right, lower.precision)) for left, right in factors]
+    kernel = Matmul(packed, shape, place, lower.precision, first.shape[2] if run is None else run)
+    return lower.result(kernel, dtype or first.dtype, order)
+
+
+def _packed(right: Tensor, precision: str) -> Tensor:
+    if right.data is None:
+        return right
+    spare = -right.data.shape[2] % WEIGHT_ROW
+    data = np.pad(right.data, [(0, 0), (0, 0), (0, spare)]) if spare else right.data
+    if precision == "tf32" and data.dtype == FLOAT32:
+        data = np.where(np.isnan(data), data, ((data.view(np.int32) + 0x1000) & -0x2000).view(np.float32))
+    return Tensor.constant(data)
 
 
 def dotted(lower: Lowering, left: Tensor, right: Tensor) -> Tensor:
@@ -68,7 +72,7 @@ def _parts(rows: Int, depth: Int, columns: Int) -> int:
 def _in_parts(lower: Lowering, left: Tensor, right: Tensor, parts: int) -> Tensor:
     """Leaves the partial products for the next kernel to add up, which is quicker than blocks meeting to do it."""
     a, b = (x.reshape((x.shape[1], parts, x.shape[2] // parts)).permute([1, 0, 2]) for x in (left, right))
-    sums = multiply(lower, a, b, (parts, a.shape[1], b.shape[1]), range(3), lambda index: index, dtype=FLOAT32)
+    sums = multiply(lower, [(a, b)], (parts, a.shape[1], b.shape[1]), range(3), lambda index: index, dtype=FLOAT32)
     return Tensor(
         sums.shape[1:],
         left.dtype,
@@ -112,7 +116,7 @@ def matmul(lower: Lowering, a: Tensor, b: Tensor) -> Tensor:
         result = _in_parts(lower, left, right, parts)
     else:
         flat = (*left.shape[:2], columns)
-        result = multiply(lower, left, right, shape, range(len(shape)), lambda i: unravel(ravel(i, flat), shape))
+        result = multiply(lower, [(left, right)], shape, range(len(shape)), lambda i: unravel(ravel(i, flat), shape))
     return result.reshape((*outer, *[rows][: a.rank - 1], *[columns][: b.rank - 1]))
 
 

@@ -125,30 +125,47 @@ def _convolve(lower: Lowering, x: Tensor, w: Tensor, bias: Tensor | None, axes: 
 
         return _biased(lower, _windowed(lower, "add", shape, tuple(kernel), x.dtype, term), bias)
 
-    single = product(pixels) == 1 and groups == 1
-    if not lower.contiguous(x, 1) and groups == 1 and depth % 8 and not single:
-        if depth * math.prod(kernel) > SHALLOW:
-            depth += -depth % (4 if depth < 4 else 8)
-            x, w = lower.stored(_deepened(x, depth), order), _deepened(w, depth)
-        elif len(scalars.loads(x.expression)) > 1:
-            x = lower.plain(x)
-    elif not single:
-        x = lower.operand(x, order, computed=pointwise)
-    window = (*kernel, depth)
+    def factors(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        window = (*kernel, lower.sizes.fixed(w.shape[1]))
 
-    def gathered(index: Index) -> Scalar:
-        (batch, *outputs), (*taps, channel) = unravel(index[1], pixels), unravel(index[2], window)
-        return _tap(x, axes, (batch, index[0] * depth + channel), tuple(outputs), tuple(taps))
+        def gathered(index: Index) -> Scalar:
+            (batch, *outputs), (*taps, channel) = unravel(index[1], pixels), unravel(index[2], window)
+            return _tap(x, axes, (batch, index[0] * window[-1] + channel), tuple(outputs), tuple(taps))
+
+        right = (w if w.data is not None else lower.operand(w, order)).permute(order)
+        terms = math.prod(window)
+        return Tensor((groups, product(pixels), terms), x.dtype, gathered), right.reshape((groups, each, terms))
 
     def place(index: Index) -> Index:
         batch, *outputs = unravel(index[1], pixels)
         return (batch, index[0] * each + index[2], *outputs)
 
-    left = Tensor((groups, product(pixels), math.prod(window)), x.dtype, gathered)
-    right = (w if w.data is not None else lower.operand(w, order)).permute(order).reshape((groups, each, left.shape[2]))
-    if single:
-        return _biased(lower, dotted(lower, left, right).reshape(shape), bias)
-    return _biased(lower, multiply(lower, left, right, shape, order, place, depth), bias)
+    if product(pixels) == 1 and groups == 1:
+        return _biased(lower, dotted(lower, *factors(x, w)).reshape(shape), bias)
+    halves = lower.halves.get(x, ()) if groups == 1 and not pointwise and w.data is not None else ()
+    counts = [half.shape[1] for half in halves if isinstance(half.shape[1], int) and half.shape[1] % 32 == 0]
+    if len(counts) == 2 and w.data is not None:
+        # Reading a skip connection where it lies saves holding the joined tensor from the time of its first half.
+        images = (half if _is_padded_image(lower, half) else lower.operand(half, order) for half in halves)
+        pairs = list(map(factors, images, map(Tensor.constant, np.split(w.data, counts[:1], 1))))
+        return _biased(lower, multiply(lower, pairs, shape, order, place, math.gcd(*counts)), bias)
+    if not lower.contiguous(x, 1) and groups == 1 and depth % 8:
+        if depth * math.prod(kernel) > SHALLOW:
+            depth += -depth % (4 if depth < 4 else 8)
+            x, w = lower.stored(_deepened(x, depth), order), _deepened(w, depth)
+        elif len(scalars.loads(x.expression)) > 1:
+            x = lower.plain(x)
+    else:
+        x = lower.operand(x, order, computed=pointwise)
+    return _biased(lower, multiply(lower, [factors(x, w)], shape, order, place, depth), bias)
+
+
+def _is_padded_image(lower: Lowering, x: Tensor) -> bool:
+    """Whether it is a channels-last buffer with zeros round it, which a window's own masks can supply."""
+    if x.expression.op != "masked":
+        return False
+    inner, _, fill = x.expression.args
+    return inner.op == "load" and fill.number == 0 and lower.contiguous(x, 1)
 
 
 def _deepened(x: Tensor, channels: int) -> Tensor:
@@ -226,7 +243,7 @@ def _upsample(lower: Lowering, x: Tensor, w: Tensor, kernel: Sequence[int], filt
         return (batch, channel, *(spot * size + tap for spot, size, tap in zip(spots, kernel, taps, strict=True)))
 
     shape = (x.shape[0], filters, *(size * taps for size, taps in zip(x.shape[2:], kernel, strict=True)))
-    return multiply(lower, left, right, shape, order, place)
+    return multiply(lower, [(left, right)], shape, order, place)
 
 
 def _pooled(lower: Lowering, kind: str, x: Tensor, axes: list[Axis]) -> Tensor:

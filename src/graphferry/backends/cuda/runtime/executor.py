@@ -45,16 +45,19 @@ class Workspace:
     def bind(
         self, plan: Plan, sizes: list[Any], launches: Sequence[Launch], ends: dict[tuple[str, int], int]
     ) -> Callable[[Launch], Call]:
-        """Makes room for the launches. `ends` has the addresses of inputs and outputs, where they are known."""
-        offsets, total = plan.arrange(sizes)
-        scratch, counters = (
-            max((sizes[getattr(x, name)] for x in launches), default=0) for name in ("scratch", "counters")
-        )
-        arena = self.reserve("arena", total + scratch).pointer
+        """Makes room for the launches: the plan's own, in order, and then any that may take their places.
+
+        `ends` has the addresses of inputs and outputs, where they are known.
+        """
+        offsets, reaches = plan.arrange(sizes)
+        reaches += [max(reaches, default=0)] * (len(launches) - len(reaches))
+        scratch = dict(zip(map(id, launches), reaches, strict=True))
+        total = max((reach + sizes[x.scratch] for x, reach in zip(launches, reaches, strict=True)), default=0)
+        counters = max((sizes[x.counters] for x in launches), default=0)
+        arena = self.reserve("arena", total).pointer
         bases = {
             "constant": self.reserve(plan, plan.constants.size, content=lambda _: plan.constants).pointer,
             "counters": self.reserve("counters", counters, content=lambda size: np.zeros(size, np.uint8)).pointer,
-            "scratch": arena + total,
             "fault": self.blocks["fault"].pointer,
         }
         addresses = [
@@ -69,7 +72,8 @@ class Workspace:
         maps = dict(zip(lengths, itertools.accumulate(lengths.values(), initial=first), strict=False))
 
         def call(x: Launch) -> Call:
-            arguments = [*(addresses[n] for n in x.pointers), *(sizes[n] for n in x.sizes)]
+            arguments = [addresses[n] + scratch[id(x)] * (plan.memory[n].kind == "scratch") for n in x.pointers]
+            arguments += [sizes[n] for n in x.sizes]
             return Call(plan.binaries[x.binary], sizes[x.blocks], arguments + [maps[id(x)]] * bool(lengths[id(x)]))
 
         return call

@@ -138,23 +138,31 @@ class Plan:
         return values if all(values[guard] >= 0 for guard in self.guards) else None
 
     @cached_property
-    def _neighbours(self) -> dict[int, list[int]]:
-        """For each temporary, those that are alive at the same time."""
+    def _alive(self) -> list[list[int]]:
+        """The temporaries that hold values during each launch."""
         users = [[slot for slot in x.pointers if self.memory[slot].kind == "temporary"] for x in self.launches]
         last = {slot: time for time, slots in enumerate(users) for slot in slots}
-        neighbours: dict[int, list[int]] = {}
-        alive: list[int] = []
+        alive: list[list[int]] = [[]]
         for time, slots in enumerate(users):
-            alive = [slot for slot in alive if last[slot] >= time]
-            for slot in slots:
-                if slot not in neighbours:
-                    for other in alive:
-                        neighbours[other].append(slot)
-                    neighbours[slot], alive = alive, [*alive, slot]
+            alive.append([slot for slot in dict.fromkeys(alive[-1] + slots) if last[slot] >= time])
+        return alive[1:]
+
+    @cached_property
+    def _neighbours(self) -> dict[int, set[int]]:
+        """For each temporary, those that are alive at the same time."""
+        neighbours: dict[int, set[int]] = {}
+        for slots in self._alive:
+            for slot in [slot for slot in slots if slot not in neighbours]:
+                for other in slots:
+                    neighbours.setdefault(slot, set()).add(other)
+                    neighbours.setdefault(other, set()).add(slot)
         return neighbours
 
-    def arrange(self, sizes: list[Any]) -> tuple[dict[int, int], int]:
-        """Byte offsets of the temporaries in one arena, and its size. The largest choose first."""
+    def arrange(self, sizes: list[Any]) -> tuple[dict[int, int], list[int]]:
+        """Byte offsets of the temporaries in one arena, and how far they reach during each launch.
+
+        The largest choose first.
+        """
         lengths = {slot: aligned(sizes[self.memory[slot].size]) for slot in self._neighbours}
         offsets: dict[int, int] = {}
         for slot in sorted(lengths, key=lengths.__getitem__, reverse=True):
@@ -164,7 +172,7 @@ class Plan:
                     break
                 start = max(start, offset + lengths[other])
             offsets[slot] = start
-        return offsets, max((offsets[slot] + lengths[slot] for slot in offsets), default=0)
+        return offsets, [max((offsets[n] + lengths[n] for n in slots), default=0) for slots in self._alive]
 
 
 def aligned(size: int) -> int:
