@@ -2,17 +2,20 @@
 
 import asyncio
 import hmac
+import logging
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
 import prometheus_client as prometheus
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from graphferry import __version__
 from graphferry.engine import Engine
@@ -46,7 +49,7 @@ class Settings:
 
 def create_app(
     engine: Engine, settings: Settings, example: Example | None = None, shapes: Mapping[str, Ranges] | None = None
-) -> Starlette:
+) -> ASGIApp:
     """An ASGI application, returned once the engine is warm. Requests outside `shapes` are refused."""
     service = _Service(engine, settings, shapes or {})
     if example is None:
@@ -66,7 +69,7 @@ def create_app(
     routes = []
     for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
         routes += [
-            Route(f"{model}/infer", service.counted(service.guarded(service.infer)), methods=["POST"]),
+            Route(f"{model}/infer", service, methods=["POST"]),
             Route(f"{model}/ready", service.guarded(fixed({"name": settings.name, "ready": True}))),
             Route(model, service.guarded(fixed(service.metadata))),
         ]
@@ -76,16 +79,30 @@ def create_app(
         Route("/v2", service.guarded(fixed(server))),
         Route("/metrics", service.guarded(service.metrics)),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _refusal, Exception: _refusal})
+    routed = Starlette(routes=routes, exception_handlers={HTTPException: _refusal, Exception: _refusal})
+    usual = f"/v2/models/{settings.name}/infer"
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # Routing would be a fifth of the server's work on a small request.
+        direct = scope.get("path") == usual and scope.get("method") == "POST"
+        await (service if direct else routed)(scope, receive, send)
+
+    return app
 
 
-async def _refusal(_: Request, error: Exception) -> Response:
+async def _refusal(_: object, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     return JSONResponse({"error": "the server failed; its log says why"}, 500)
 
 
+def _headers(scope: Scope) -> dict[str, str]:
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+
+
 class _Service:
+    """Called as an ASGI application, it answers an inference request."""
+
     def __init__(self, engine: Engine, settings: Settings, shapes: Mapping[str, Ranges]) -> None:
         self._engine, self._settings, self._shapes = engine, settings, shapes
         self._outputs = [spec.name for spec in engine.outputs]
@@ -102,7 +119,8 @@ class _Service:
         prometheus.ProcessCollector(registry=registry)
         accepted = prometheus.Gauge("graphferry_queue_requests", "Accepted and not yet answered", registry=registry)
         accepted.set_function(lambda: self._accepted)
-        self._answers = prometheus.Counter("graphferry_requests", "Inference requests", ["code"], registry=registry)
+        answers = prometheus.Counter("graphferry_requests", "Inference requests", ["code"], registry=registry)
+        self._answers = cache(answers.labels)
         self._seconds = prometheus.Histogram(
             "graphferry_request_seconds",
             "Time to a result",
@@ -114,68 +132,74 @@ class _Service:
         )
         self._batcher = Batcher(engine.run, settings.max_batch, batches.observe)
 
-    def guarded(self, handler: Handler) -> Handler:
-        name, token, local = self._settings.name, self._settings.token, self._settings.local
+    def _admit(self, scope: Scope, headers: dict[str, str]) -> None:
+        name, token, given = self._settings.name, self._settings.token, scope.get("path_params")
+        if token is not None:
+            scheme, _, shown = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(shown.strip().encode(), token.encode()):
+                raise HTTPException(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
+        elif self._settings.local and not _LOCAL_HOST.fullmatch(headers.get("host", "localhost")):
+            # A web page reaches loopback by pointing a name of its own there.
+            raise HTTPException(403, "without a token, the Host header must be localhost or an IP address")
+        if given and (given.get("model", name), given.get("version", "1")) != (name, "1"):
+            raise HTTPException(404, f"the only model here is {name!r}, version 1")
 
+    def guarded(self, handler: Handler) -> Handler:
         async def guard(request: Request) -> Response:
-            if token is not None:
-                scheme, _, given = request.headers.get("authorization", "").partition(" ")
-                if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
-                    raise HTTPException(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
-            elif local and not _LOCAL_HOST.fullmatch(request.headers.get("host", "localhost")):
-                # A web page reaches loopback by pointing a name of its own there.
-                raise HTTPException(403, "without a token, the Host header must be localhost or an IP address")
-            if (request.path_params.get("model", name), request.path_params.get("version", "1")) != (name, "1"):
-                raise HTTPException(404, f"the only model here is {name!r}, version 1")
+            self._admit(request.scope, _headers(request.scope))
             return await handler(request)
 
         return guard
 
-    def counted(self, handler: Handler) -> Handler:
-        async def count(request: Request) -> Response:
-            start, code = time.perf_counter(), 500
-            try:
-                response = await handler(request)
-                code = response.status_code
-                self._seconds.observe(time.perf_counter() - start)
-                return response
-            except HTTPException as error:
-                code = error.status_code
-                raise
-            finally:
-                self._answers.labels(code).inc()
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, headers = time.perf_counter(), _headers(scope)
+        try:
+            self._admit(scope, headers)
+            body, json_length = await self._infer(headers, receive)
+        except Exception as error:
+            refusal = await _refusal(scope, error)
+            self._answers(refusal.status_code).inc()
+            if not isinstance(error, HTTPException):
+                logging.getLogger("graphferry").exception("an inference failed")
+            await refusal(scope, receive, send)
+            return
+        self._seconds.observe(time.perf_counter() - start)
+        self._answers(200).inc()
+        kind = b"application/json" if json_length is None else b"application/octet-stream"
+        fields = [(b"content-length", b"%d" % len(body)), (b"content-type", kind)]
+        if json_length is not None:
+            fields.append((protocol.JSON_LENGTH.encode(), b"%d" % json_length))
+        await send({"type": "http.response.start", "status": 200, "headers": fields})
+        await send({"type": "http.response.body", "body": body})
 
-        return count
-
-    async def infer(self, request: Request) -> Response:
+    async def _infer(self, headers: dict[str, str], receive: Receive) -> tuple[bytes, int | None]:
         # A request counts from before its body is read, which bounds the memory that bodies take.
         if self._accepted >= self._settings.max_queue:
             raise HTTPException(503, f"the queue is full, with {self._accepted} request(s)", {"Retry-After": "1"})
         self._accepted += 1
         try:
-            asked = protocol.decode(await self._body(request), request.headers.get(protocol.JSON_LENGTH), self._outputs)
+            body = await self._body(headers, receive)
+            asked = protocol.decode(body, headers.get(protocol.JSON_LENGTH), self._outputs)
             outputs = await self._batcher.submit(check_example(self._engine.inputs, asked.inputs, self._shapes))
         except Error as error:
             raise HTTPException(400, str(error)) from error
         finally:
             self._accepted -= 1
-        body, json_length = protocol.encode(self._settings.name, asked, outputs)
-        if json_length is None:
-            return Response(body, media_type="application/json")
-        return Response(body, headers={protocol.JSON_LENGTH: str(json_length)}, media_type="application/octet-stream")
+        return protocol.encode(self._settings.name, asked, outputs)
 
-    async def _body(self, request: Request) -> bytes:
-        if request.headers.get("content-encoding", "identity") != "identity":
+    async def _body(self, headers: dict[str, str], receive: Receive) -> bytes:
+        if headers.get("content-encoding", "identity") != "identity":
             raise HTTPException(415, "compressed requests are not supported")
-        limit, chunks, size = self._settings.max_request_mb << 20, [], 0
+        limit, declared = self._settings.max_request_mb << 20, int(headers.get("content-length", 0))
+        chunks, size, more = [], 0, True
         try:
-            if (declared := int(request.headers.get("content-length", 0))) <= limit:
-                async with asyncio.timeout(BODY_SECONDS):
-                    async for chunk in request.stream():
-                        chunks.append(chunk)
-                        if (size := size + len(chunk)) > limit:
-                            break
-        except (TimeoutError, ClientDisconnect) as error:
+            async with asyncio.timeout(BODY_SECONDS):
+                while more and max(declared, size) <= limit:
+                    if (message := await receive())["type"] == "http.disconnect":
+                        raise TimeoutError
+                    chunks.append(message.get("body", b""))
+                    size, more = size + len(chunks[-1]), message.get("more_body", False)
+        except TimeoutError as error:
             raise HTTPException(408, f"the body didn't arrive within {BODY_SECONDS} seconds") from error
         if max(declared, size) > limit:
             raise HTTPException(413, f"the request is over the limit of {limit >> 20} MiB (--max-request-mb)")

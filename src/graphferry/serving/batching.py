@@ -39,6 +39,8 @@ def run_together(run: Run, requests: Sequence[Arrays]) -> list[Arrays]:
 class _Job:
     inputs: Arrays
     answer: asyncio.Future[Arrays]
+    rows: int
+    row_shapes: list[tuple[int, ...]]
 
 
 class Batcher:
@@ -52,7 +54,8 @@ class Batcher:
         self._draining: asyncio.Task[None] | None = None
 
     def submit(self, inputs: Arrays) -> asyncio.Future[Arrays]:
-        job = _Job(inputs, asyncio.get_running_loop().create_future())
+        row_shapes = [x.shape[1:] for x in inputs.values()]
+        job = _Job(inputs, asyncio.get_running_loop().create_future(), rows(inputs), row_shapes)
         self._waiting.append(job)
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
@@ -62,7 +65,7 @@ class Batcher:
         while self._waiting:
             batch = self._next_batch()
             requests = [job.inputs for job in batch]
-            shapes = (sum(map(rows, requests)), *(x.shape for x in requests[0].values()))
+            shapes = (sum(job.rows for job in batch), *(x.shape for x in requests[0].values()))
             if shapes in self._quick:
                 results = self._timed(requests, shapes)
             else:
@@ -74,14 +77,13 @@ class Batcher:
     def _next_batch(self) -> list[_Job]:
         """The oldest request, and later ones that differ from it only in their number of rows."""
         batch = [first := self._waiting.popleft()]
-        room = self._max_batch - (rows(first.inputs) or self._max_batch)
+        room = self._max_batch - (first.rows or self._max_batch)
         for job in self._waiting:
             if room <= 0:
                 break
-            alike = all(x.shape[1:] == first.inputs[name].shape[1:] for name, x in job.inputs.items())
-            if alike and 0 < (count := rows(job.inputs)) <= room:
+            if job.row_shapes == first.row_shapes and 0 < job.rows <= room:
                 batch.append(job)
-                room -= count
+                room -= job.rows
         for job in batch[1:]:
             self._waiting.remove(job)
         return batch

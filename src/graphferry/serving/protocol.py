@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, NotRequired
 
 import numpy as np
@@ -69,6 +70,13 @@ class _Header(TypedDict):
 _HEADER = TypeAdapter(_Header)
 
 
+def _header(text: bytes) -> _Header:
+    return _HEADER.validate_python(from_json(text), strict=True)
+
+
+_usual_header = lru_cache(256)(_header)  # Before binary tensors, a client sends the same few again and again.
+
+
 @dataclass(frozen=True)
 class Inference:
     """A request. `outputs` has the names that are wanted, each with whether it goes back in binary."""
@@ -91,7 +99,7 @@ def decode(body: bytes, json_length: str | None, outputs: Sequence[str]) -> Infe
         end = len(body) if json_length is None else int(json_length)
         if not 0 <= end <= len(body):
             raise ValueError(f"{JSON_LENGTH} is {end}, and the body has {len(body)} bytes")
-        header = _HEADER.validate_python(from_json(body[:end]), strict=True)
+        header = (_usual_header if end < min(len(body), 1024) else _header)(body[:end])
     except ValueError as error:
         raise InputError(f"the request can't be read: {_cause(error)}") from error
 
