@@ -5,7 +5,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from graphferry.examples import Arrays
 Run = Callable[[Arrays], Arrays]
 
 QUICK_SECONDS = 5e-4  # On a shorter run, handing it to another thread and back costs more than it frees.
+_HEAD_START_SECONDS = 3e-4  # A busy event loop would keep the GIL from a run that has yet to reach its runtime.
 _MOST_REMEMBERED = 4096
 
 
@@ -69,7 +70,9 @@ class Batcher:
             if shapes in self._quick:
                 results = self._timed(requests, shapes)
             else:
-                results = await asyncio.wrap_future(self._thread.submit(self._timed, requests, shapes))
+                running = self._thread.submit(self._timed, requests, shapes)
+                wait([running], _HEAD_START_SECONDS)
+                results = await asyncio.wrap_future(running)
             for job, result in zip(batch, results, strict=True):
                 if not job.answer.cancelled():
                     (job.answer.set_exception if isinstance(result, Exception) else job.answer.set_result)(result)
