@@ -37,7 +37,8 @@ class Pointwise(Kernel):
 
         ranked = sorted((Config((128 * each,), unroll=u) for each in (8, 4, 2, 1) for u in unrolls), key=cost)
         plain = next(config for config in ranked if config.unroll == 1)
-        return list(dict.fromkeys([*ranked[: 8 if loads > WINDOW_LOADS else 2], plain]))
+        streaming = [Config((1024,), 8)] * (size > 1 << 22)
+        return list(dict.fromkeys([*(ranked[:8] if loads > WINDOW_LOADS else ranked[:2] + streaming), plain]))
 
     def room(self, config: Config) -> Int:
         return 0 if config.unroll == 1 else self.shape[-1] - config.unroll
