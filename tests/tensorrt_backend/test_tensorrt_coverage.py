@@ -1,4 +1,4 @@
-"""Counts the ops of Paddle's and MNN's TensorRT converters that build as one plan. Run with `-s -m slow`.
+"""Counts the ops of Paddle's and MNN's TensorRT converters that build as one plan. `-s` prints the counts.
 
 The cases are files saved by Paddle and by MNN. An op counts if a case that holds it builds whole.
 """
@@ -17,7 +17,6 @@ from graphferry.mnn_format.schema import Table
 
 sys.path += [str(Path(__file__).parents[1] / name) for name in ("paddle", "mnn")]
 pytest.importorskip("tensorrt_rtx")
-pytestmark = pytest.mark.slow
 
 
 def unbuilt(names, cases, folder):

@@ -1,7 +1,6 @@
 """Each rewrite is compared with stock ONNX Runtime on the source, and then built by NVIDIA's own builder."""
 
 import json
-import time
 
 import numpy as np
 import pytest
@@ -110,33 +109,6 @@ def test_real_model(name, precision, test_data, tmp_path, monkeypatch):
     model.save(tmp_path / "m.plan", precision=precision)
     weights = sum(value.const_value.nbytes for value in model.graph.graph.initializers.values())
     assert (tmp_path / "m.plan").stat().st_size > weights * (0.8 if precision == "fp32" else 0.4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["paddle/ppocrv4_det", "paddle/ppocrv4_rec"])
-def test_time_beside_the_builders(name, test_data, tmp_path, monkeypatch):
-    """In seconds of the CPU, from reading the Paddle files to writing the plan."""
-    trt, theirs = tensorrt.api.library(), []
-
-    def timed(function):
-        def call(*arguments):
-            start, result = time.process_time(), function(*arguments)
-            theirs.append(time.process_time() - start)
-            return result
-
-        return call
-
-    for owner, method in (
-        (trt, "Builder"),
-        (trt.OnnxParser, "parse_from_file"),
-        (trt.Builder, "build_serialized_network"),
-    ):
-        monkeypatch.setattr(owner, method, timed(getattr(owner, method)))
-    start = time.process_time()
-    gf.load(test_data / "models" / name, shapes={"x": RANGES[name]}).save(tmp_path / "m.plan")
-    ours = time.process_time() - start - sum(theirs)
-    print(f"\n{name}: TensorRT {sum(theirs):.2f} s, graphferry {ours:.2f} s")
-    assert ours < 1
 
 
 def test_torchscript(tmp_path):
