@@ -62,6 +62,8 @@ class Program:
     ) -> list[Any]:
         if len(self.steps) == 1 and self.steps[0].segment.backend == "cuda":
             return self.steps[0].runner.run(inputs, caller, out)
+        if len(self.steps) == 1 and caller is None:
+            return self.steps[0].runner.run(inputs)
         values = self.values(inputs, caller)
         return [values[number] for number in self.outputs]
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from onnx_ir.passes.common import NameFixPass, OutputFixPass
 
 from graphferry.accuracy import TOLERANCES, compare
 from graphferry.backends import onnxruntime
-from graphferry.backends.openvino.support import INT32, watch
+from graphferry.backends.openvino.support import watch
 from graphferry.errors import BackendError, printable
 from graphferry.graph import clone, shapes
 from graphferry.writers.onnx import MAX_INLINE_BYTES, large_weights, standardize
@@ -27,7 +28,6 @@ _SETTINGS = {
     "ENABLE_CPU_PINNING": False,  # Several processes would all be pinned to the same cores.
 }
 _MOST_CHECKS, _MOST_SIZES = 20, 4096
-_FLOAT32 = np.finfo(np.float32)
 
 
 class Inexact(UserWarning):
@@ -66,8 +66,8 @@ def _converter_on_demand(name: str) -> Any:
 def _fits(x: np.ndarray) -> bool:
     if x.dtype.itemsize < 4 or not x.size:
         return bool(x.size)
-    limits: Any = _FLOAT32 if x.dtype.kind == "f" else INT32
-    return bool(limits.min <= x.min() and x.max() <= limits.max)
+    low, high = (-math.inf, math.inf) if x.dtype.kind == "f" else (-(2**31) - 1, 2**31)
+    return low < np.minimum.reduce(x, None).item() and np.maximum.reduce(x, None).item() < high
 
 
 class Runner:
@@ -98,6 +98,7 @@ class Runner:
             raise
         except Exception as error:  # Its exception classes share no other base.
             raise BackendError(f"OpenVINO cannot load the model: {printable(' '.join(str(error).split()))}") from error
+        self._tensor = sys.modules["openvino"].Tensor
         self._one_thread = self._compiled.get_property("INFERENCE_NUM_THREADS") == 1
         self._idle = [self._compiled.create_infer_request()]  # A request serves one thread at a time.
 
@@ -134,11 +135,15 @@ class Runner:
             return wanted, True
         return results, any(verdicts) and any(x.min() != x.max() for x in inputs)
 
-    def _infer(self, request: Any, inputs: list[np.ndarray]) -> Any:
+    def _infer(self, request: Any, inputs: Sequence[np.ndarray]) -> Any:
+        for number, x in enumerate(inputs):  # `infer` would take them too, but spends 0.1 ms finding out what they are.
+            # NumPy has two int64 types, of which OpenVINO knows only the one that a name gives.
+            shared, x = x.flags.carray and x.ndim > 0, x.view(x.dtype.str)
+            request.set_input_tensor(number, self._tensor(x if shared else x.copy(), shared_memory=shared))
         if not self._one_thread:
-            return request.infer(inputs, share_inputs=True)
+            return request.infer()
         # With one thread, `infer` leaves a run that failed in a queue, and the next run of any model crashes on it.
-        request.start_async(inputs, share_inputs=True)
+        request.start_async()
         request.wait()
         return request.results
 
@@ -150,9 +155,8 @@ class Runner:
         except IndexError:
             request = self._compiled.create_infer_request()
         try:
-            # NumPy has two int64 types, of which OpenVINO knows only the one that a name gives.
-            results = self._infer(request, [x.view(x.dtype.str) for x in inputs]).to_tuple()
+            results = self._infer(request, inputs).to_tuple()
         except RuntimeError:
             return None
         self._idle.append(request)
-        return None if self._watched and not np.isfinite(results[-1]) else list(results[: self._count])
+        return None if self._watched and not math.isfinite(results[-1]) else list(results[: self._count])

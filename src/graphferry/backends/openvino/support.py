@@ -122,13 +122,22 @@ def watch(graph: ir.Graph) -> bool:
     nodes, g = list(graph), Builder(graph)
     signs = [g.ReduceSum(sign, keepdims=0) for node in nodes for sign in _signs(g, node)]
     signs += [g.ReduceSum(sign, keepdims=0) for sign in _masking_signs(g, nodes)]
-    filled = {size for x in graph.inputs for size in x.shape or ()}  # The runner sends no empty input.
-    for y in (node.outputs[0] for node in nodes if node.op_type in _MAY_EMPTY):
-        if any(not isinstance(size, int) and size not in filled for size in y.shape or ()):
-            signs.append(g.Reciprocal(g.Cast(g.Size(y), to=_T.FLOAT)))
+    if sizes := list(_positive_sizes(g, nodes, {size for x in graph.inputs for size in x.shape or ()})):
+        signs.append(g.Reciprocal(g.ReduceMin(g.Cast(g.Concat(*sizes, axis=0), to=_T.FLOAT), keepdims=0)))
     if signs:
         graph.outputs.append(g.Sum(*signs))
     return bool(signs)
+
+
+def _positive_sizes(g: Builder, nodes: list[ir.Node], given: set[Any]) -> Iterator[ir.Value]:
+    """Vectors that must hold no 0. The inputs' sizes are `given`, as the runner sends no empty input."""
+    for node in nodes:
+        y, shape = node.outputs[0], list(node.outputs[0].shape or ())
+        if node.op_type in _MAY_EMPTY and any(not isinstance(size, int) and size not in given for size in shape):
+            yield g.Shape(y)
+        strided = node.op_type == "Conv" and node.attributes.get_ints("strides", [1])[-1] > 1
+        if strided and not isinstance(shape[-1], int):  # A lone column can come out wrong.
+            yield g.Sub(g.Shape(y, start=-1), np.array([1]))
 
 
 def _masking_signs(g: Builder, nodes: list[ir.Node]) -> Iterator[ir.Value]:
@@ -167,8 +176,6 @@ def _signs(g: Builder, node: ir.Node) -> list[ir.Value]:
         return signs + [g.Reciprocal(g.Cast(x, to=_T.FLOAT)) for x in inputs[1:] if op in ("Div", "Mod")]
     if y.dtype.is_integer() and op == "Cast" and not sized and inputs[0].dtype not in (_T.BOOL, _T.UINT8):
         return [outside(inputs[0], *((0, 256) if y.dtype == _T.UINT8 else (-(2**30), 2**30)))]
-    if op == "Conv" and node.attributes.get_ints("strides", [1])[-1] > 1 and not isinstance(y.shape[-1], int):  # type: ignore[index]
-        return [outside(g.Shape(y, start=-1), 2, 2**30)]  # A lone column can come out wrong.
     if op in ("ReduceMax", "ReduceMin"):  # It gives the largest finite number for an infinity.
         return [outside(y, -3e38, 3e38)]
     divides = op in ("Div", "Mod") and ((divisor := constant(inputs[1])) is None or not divisor.all())
