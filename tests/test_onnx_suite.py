@@ -9,7 +9,6 @@ from conformance import agree, node_tests, passes_in_stock, run
 import graphferry as gf
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-REFUSED = ["test_scan_sum"]  # the Scan of opset 8
 SHARDS = [pytest.param(n, marks=[pytest.mark.slow] if n % 12 else []) for n in range(48)]
 
 
@@ -22,7 +21,7 @@ def test_all_that_stock_onnx_runtime_passes():
         except gf.Error:
             refused.append(test.name)
     print(f"{len(node_tests())} cases, of which stock ONNX Runtime passes {len(tests)}")
-    assert (wrong, refused) == ([], REFUSED) and len(tests) > 1500
+    assert (wrong, refused) == ([], []) and len(tests) > 1500
 
 
 def test_written_for_older_opsets(tmp_path):
@@ -50,7 +49,7 @@ def check_shard(backend, shard):
         try:
             engine = gf.compile(test.model, backend, threads=1)
         except gf.Error as error:
-            wrong += [(test.name, str(error))] * (test.name not in REFUSED and passes_in_stock(test))
+            wrong += [(test.name, str(error))] * passes_in_stock(test)
             continue
         backends = {segment.backend for segment in engine.placement}
         if backends == {backend} or (backend in backends and passes_in_stock(test)):

@@ -158,3 +158,15 @@ def test_ceil_mode_has_no_window_in_the_end_padding(op, tmp_path):
         gf.load(source).save(tmp_path / "m.onnx")
         onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
         assert_same(stock(tmp_path / "m.onnx", x), stock(source, x))
+
+
+def test_the_scan_of_opset_8_goes_through_its_batch():
+    model = parse(
+        """(float[3, 2] s, float[3, 4, 2] a, float[3, 4, 2] b) => (float[3, 2] last, float[3, 4, 2] each) {
+            last, each = Scan<num_scan_inputs=2, directions=[0, 1], body = body (float[2] t, float[2] p, float[2] q)
+            => (float[2] next, float[2] out) { m = Mul(t, p) next = Add(m, q) out = Mul(next, c) }>("", s, a, b) }""",
+        opset=8,
+        c=f32(2),
+    )
+    inputs = f32(3, 2), f32(3, 4, 2, seed=1), f32(3, 4, 2, seed=2)
+    assert_same(ours(model, *inputs), stock(model, *inputs))

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphferry.graph import constant, is_used
-from graphferry.graph.builder import Builder
+from graphferry.graph.builder import Builder, fresh_name
 from graphferry.registry import Decline, Registry
 
 UPGRADES = Registry()
@@ -178,7 +178,19 @@ def scatter(g: Builder, node: ir.Node) -> None:
 
 @UPGRADES("Scan-9")
 def scan(g: Builder, node: ir.Node) -> None:
-    raise Decline("the Scan of opset 8, with its batch axis, has no form in later opsets")
+    """It had a batch axis, which becomes a Scan round it."""
+    lengths, *inputs = node.inputs
+    if lengths is not None:
+        raise Decline("the sequence lengths of opset 8 have no form in later opsets")
+    items = [ir.Value(name=fresh_name("item"), type=x.type) for x in inputs if x is not None]
+    inner = ir.Node("", "Scan", items, num_outputs=len(node.outputs), name=node.name, version=9)
+    put(inner, body=take(node, "body"), num_scan_inputs=take(node, "num_scan_inputs"))
+    if directions := take(node, "directions"):
+        put(inner, scan_input_directions=directions)
+    for y in inner.outputs:
+        y.name = fresh_name("Scan")
+    set_inputs(node, *inputs)
+    put(node, body=ir.Graph(items, inner.outputs, nodes=[inner], name="body"), num_scan_inputs=len(items))
 
 
 @UPGRADES("RoiAlign-16")
