@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -113,6 +114,22 @@ def test_a_body_without_a_length_or_an_end_gives_its_place_back(monkeypatch):
     assert asyncio.run(call(app, b"{", ends=False))[0] == 408
     status, text = asyncio.run(call(app, message({"id": "seven"})))
     assert (status, json.loads(text)["id"]) == (200, "seven")
+
+
+def test_each_stalled_body_has_its_own_time(monkeypatch):
+    monkeypatch.setattr(application, "BODY_SECONDS", 0.05)
+    app = app_for(LOOKUP)
+
+    async def stalled(delay):
+        await asyncio.sleep(delay)
+        start = time.monotonic()
+        return (await call(app, b"{", ends=False))[0], time.monotonic() - start >= 0.05
+
+    async def everything():
+        return await asyncio.gather(*map(stalled, (0, 0.03, 0.12)), call(app, message()))
+
+    *refused, (status, _) = asyncio.run(everything())
+    assert (refused, status) == ([(408, True)] * 3, 200)
 
 
 def together(app, arrays):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import prometheus_client as prometheus
 from starlette.applications import Starlette
@@ -100,6 +101,35 @@ def _headers(scope: Scope) -> dict[str, str]:
     return {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
 
 
+class _Stalls:
+    """Like `asyncio.timeout(BODY_SECONDS)`, but all tasks share one timer, as each costs a tenth of a small request."""
+
+    def __init__(self) -> None:
+        self._deadlines: dict[Any, float] = {}  # by task, the earliest first
+        self._timed: asyncio.AbstractEventLoop | None = None
+
+    def __enter__(self) -> None:
+        task: Any = asyncio.current_task()
+        self._deadlines[task] = time.monotonic() + BODY_SECONDS
+        if self._timed is not task.get_loop():
+            self._expire()
+
+    def __exit__(self, *_: object) -> None:
+        task: Any = asyncio.current_task()
+        if self._deadlines.pop(task, None) is None and not task.uncancel():
+            raise TimeoutError
+
+    def _expire(self) -> None:
+        self._timed = None
+        for task, deadline in list(self._deadlines.items()):
+            if (left := deadline - time.monotonic()) > 0:
+                self._timed = asyncio.get_running_loop()
+                self._timed.call_later(left, self._expire)
+                return
+            del self._deadlines[task]
+            task.cancel()
+
+
 class _Service:
     """Called as an ASGI application, it answers an inference request."""
 
@@ -113,7 +143,7 @@ class _Service:
             "inputs": protocol.metadata(engine.inputs),
             "outputs": protocol.metadata(engine.outputs),
         }
-        self._accepted = 0
+        self._accepted, self._stalls = 0, _Stalls()
 
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
@@ -193,7 +223,7 @@ class _Service:
         limit, declared = self._settings.max_request_mb << 20, int(headers.get("content-length", 0))
         chunks, size, more = [], 0, True
         try:
-            async with asyncio.timeout(BODY_SECONDS):
+            with self._stalls:
                 while more and max(declared, size) <= limit:
                     if (message := await receive())["type"] == "http.disconnect":
                         raise TimeoutError

@@ -17,7 +17,7 @@ from graphferry.examples import Arrays
 Run = Callable[[Arrays], Arrays]
 
 QUICK_SECONDS = 5e-4  # On a shorter run, handing it to another thread and back costs more than it frees.
-_HEAD_START_SECONDS = 3e-4  # A busy event loop would keep the GIL from a run that has yet to reach its runtime.
+_HEAD_START_SECONDS = 2e-4  # A busy event loop would keep the GIL from a run that has yet to reach its runtime.
 _MOST_REMEMBERED = 4096
 
 

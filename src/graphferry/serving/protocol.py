@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NamedTuple, NotRequired
 
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
@@ -23,6 +22,7 @@ _DATATYPES: dict[np.dtype[Any], str] = {
     **{np.dtype(f"{kind}{bits}"): f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{np.dtype(f"float{bits}"): f"FP{bits}" for bits in (16, 32, 64)},
 }
+_LITTLE_ENDIAN = {dtype: dtype.newbyteorder("<") for dtype in _DATATYPES}
 _ELEMENTS: dict[str, TypeAdapter[Any]] = {
     kind: TypeAdapter(Annotated[list[element], Field(fail_fast=True)])  # type: ignore[arg-type,valid-type]
     for kind, element in {"b": bool, "i": int, "u": int, "f": float, "O": str}.items()
@@ -77,8 +77,7 @@ def _header(text: bytes) -> _Header:
 _usual_header = lru_cache(256)(_header)  # Before binary tensors, a client sends the same few again and again.
 
 
-@dataclass(frozen=True)
-class Inference:
+class Inference(NamedTuple):
     """A request. `outputs` has the names that are wanted, each with whether it goes back in binary."""
 
     inputs: Arrays
@@ -159,7 +158,7 @@ def _from_json(data: list[Any], dtype: np.dtype[Any]) -> np.ndarray:
 
 def _from_bytes(data: memoryview, dtype: np.dtype[Any]) -> np.ndarray:
     if dtype.kind != "O":  # The copy is aligned, and its booleans are 0 or 1.
-        return np.frombuffer(data, np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")).astype(dtype)
+        return np.frombuffer(data, np.uint8 if dtype.kind == "b" else _LITTLE_ENDIAN[dtype]).astype(dtype)
     strings = []
     while data:
         if (end := 4 + int.from_bytes(data[:4], "little")) > len(data):
@@ -188,5 +187,5 @@ def encode(model: str, request: Inference, outputs: Arrays) -> tuple[bytes, int 
 
 def _to_bytes(array: np.ndarray) -> bytes:
     if array.dtype.kind != "O":
-        return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+        return array.astype(_LITTLE_ENDIAN[array.dtype], copy=False).tobytes()
     return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, array.flat))
