@@ -1,5 +1,6 @@
 """A real local cluster of two nodes. It needs the ray extra."""
 
+import contextlib
 import importlib.util
 import ipaddress
 import os
@@ -114,10 +115,15 @@ def test_a_batch_job_gives_each_row_once_though_a_worker_is_killed(ray, engine, 
 
 
 def test_the_service_keeps_answering_when_a_replica_is_killed(ray, engine, monkeypatch):
+    import psutil
     from ray import serve
 
     def replicas():
-        return {process.pid for process in our_processes() if "ServeReplica" in "".join(process.cmdline()[:1])}
+        found = set()
+        for process in our_processes():
+            with contextlib.suppress(psutil.NoSuchProcess):  # The killed one may be half gone.
+                found |= {process.pid for title in process.cmdline()[:1] if "ServeReplica" in title}
+        return found
 
     def ask(turn, **options):
         with client(f"127.0.0.1:{port}") as connection:
