@@ -1,7 +1,6 @@
 """Single ops on the GPU against PyTorch's kernels: `python -m benchmarks.single_ops`. Exits 1 if one is slower.
 
-Both sides are timed as back-to-back calls on GPU tensors, and by their kernels' time in PyTorch's profiler. For that,
-both run in a CUDA graph, where the profiler counts a few tenths of a microsecond more.
+Both sides are timed as back-to-back calls on GPU tensors, and by their kernels' time in PyTorch's profiler.
 """
 
 import argparse
@@ -16,7 +15,7 @@ import torch.nn.functional as F
 import graphferry as gf
 from benchmarks.sides import device_name, time_calls
 
-REPEATS = 200
+REPEATS = 20
 
 
 def cases(large):
@@ -59,12 +58,6 @@ def kernel_time(call):
     return sum(event.time_range.elapsed_us() for event in events) / REPEATS
 
 
-def in_a_graph(call):
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        call()
-    return graph.replay
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
@@ -73,7 +66,6 @@ def main():
     device, slower = parser.parse_args().device, False
     print(f"{device_name(device)}, microseconds\n| Op | Input | Call | PyTorch's call | Kernel | PyTorch's kernel |")
     print("|---" * 6 + "|")
-    rows = []
     for large in (False, True)[: 1 + (device == "cuda")]:
         for name, body, result, function, arrays in cases(large):
             engine = gf.compile(model(body, result, arrays), "cuda", example=tuple(arrays))
@@ -81,11 +73,14 @@ def main():
             ours, theirs = partial(engine, *tensors), partial(function, *tensors)
             torch.testing.assert_close(torch.as_tensor(ours()), theirs())
             times = [time_calls(call, device)["us"] for call in (ours, theirs)]
-            rows.append((f"{name} | {'x'.join(map(str, arrays[0].shape))}", ours, theirs, times))
-    for label, ours, theirs, times in rows:  # Once the profiler has run, each launch takes longer.
-        times += map(kernel_time, (ours, in_a_graph(theirs))) if device == "cuda" else times
-        slower |= times[2] > times[3]
-        print(f"| {label} | {' | '.join(f'{t:.2f}' for t in times)} |", flush=True)
+            times += map(kernel_time, (ours, theirs)) if device == "cuda" else times
+            slower |= times[2] > times[3]
+            print(
+                "|",
+                " | ".join([name, "x".join(map(str, arrays[0].shape)), *(f"{t:.1f}" for t in times)]),
+                "|",
+                flush=True,
+            )
     sys.exit(slower and device == "cuda")
 
 

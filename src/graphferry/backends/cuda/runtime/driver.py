@@ -5,7 +5,7 @@ import itertools
 import statistics
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -43,19 +43,40 @@ def _free(free: Callable[[int], Any], pointer: int) -> None:
     free(pointer)
 
 
+def _packed(call: Call) -> tuple[Any, Any]:
+    """A call's arguments, and the array of pointers to them that CUDA takes."""
+    count = call.binary.parameters
+    values = (ctypes.c_int64 * count)(*call.arguments)  # An int32 is the low half.
+    first = ctypes.addressof(values)
+    return values, (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+
+
+class Single:
+    """One kernel, which starts sooner without a graph round it."""
+
+    def __init__(self, device: "Gpu", call: Call) -> None:
+        self._binary, (self._values, self._pointers) = call.binary, _packed(call)
+        grid, block = (call.blocks, 1, 1), (call.binary.threads, 1, 1)
+        self._launch = partial(cu.cuLaunchKernel, device.function(call.binary), *grid, *block, call.binary.shared_bytes)
+
+    def patch(self, _: int, argument: int, value: int) -> None:
+        self._values[argument] = value
+
+    def launch(self, stream: int) -> None:
+        check(self._launch(stream, ctypes.addressof(self._pointers), 0))
+
+
 class Graph:
     """Kernels in a chain. From sm_90 on, each may start while the one before still runs, up to its own wait."""
 
     def __init__(self, device: "Gpu", calls: Sequence[Call]) -> None:
         self._binaries = [call.binary for call in calls]  # Their code stays loaded for as long as they live.
         self._graph, self._nodes, self._parameters = check(cu.cuGraphCreate(0)), [], []
-        for binary, blocks, arguments in calls:
-            values = (ctypes.c_int64 * binary.parameters)(*arguments)  # An int32 is the low half.
-            first = ctypes.addressof(values)
-            pointers = (ctypes.c_void_p * binary.parameters)(*range(first, first + 8 * binary.parameters, 8))
+        for call in calls:
+            binary, (values, pointers) = call.binary, _packed(call)
             node = cu.CUDA_KERNEL_NODE_PARAMS()
             node.func, node.sharedMemBytes = device.function(binary), binary.shared_bytes
-            node.gridDimX, node.gridDimY, node.gridDimZ = blocks, 1, 1
+            node.gridDimX, node.gridDimY, node.gridDimZ = call.blocks, 1, 1
             node.blockDimX, node.blockDimY, node.blockDimZ = binary.threads, 1, 1
             node.kernelParams = ctypes.addressof(pointers)
             self._nodes.append(check(cu.cuGraphAddKernelNode(self._graph, None, 0, node)))
@@ -148,12 +169,12 @@ class Gpu:
     def wait(self, stream: int | None = None) -> None:
         check(cu.cuCtxSynchronize() if stream is None else cu.cuStreamSynchronize(stream))
 
-    def record(self, calls: Sequence[Call]) -> Graph:
-        return Graph(self, calls)
+    def record(self, calls: Sequence[Call]) -> Graph | Single:
+        return Single(self, *calls) if len(calls) == 1 else Graph(self, calls)
 
     def time(self, entrants: Sequence[Sequence[Call]], rounds: int = 3) -> list[float]:
         """Median microseconds for each list of calls, as one graph. They take turns, because clocks drift."""
-        graphs, spans = [self.record(calls) for calls in entrants], []
+        graphs, spans = [Graph(self, calls) for calls in entrants], []
         stream = self.new_stream(graphs[0])
         for graph in graphs * rounds:
             spans.append([check(cu.cuEventCreate(0)) for _ in range(2)])
