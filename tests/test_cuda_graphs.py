@@ -100,6 +100,22 @@ def test_sizes_that_broadcast_one_way_then_another(order):
         engine(f32(3, 4), f32(2, 4))
 
 
+@pytest.mark.parametrize(("read", "buffers"), [("Identity(h)", 1), ("Slice(h, last, first, rows, last)", 2)])
+def test_a_result_takes_its_sources_memory_only_if_each_element_stays_put(read, buffers):
+    """Large enough for several blocks, even in the interpreter."""
+    model = parse(
+        f"""(float[1024, 16] x) => (float[1024, 16] y) {{
+            h = MatMul(x, w) mean = ReduceMean(h) r = {read} a = Sub(r, mean) b = Softsign(a) c = Erf(b) d = Mul(c, b)
+            y = MatMul(d, v) }}""",
+        **{"w": f32(16, 64), "v": f32(64, 16), "last": np.array([-1]), "first": np.array([-2000])},
+        rows=np.array([0]),
+    )
+    engine = gf.compile(model, "cuda")
+    assert_agrees(engine, model, [{"x": f32(1024, 16)}])
+    (plan,) = engine.program.executors[0].plans
+    assert sum(slot.kind == "temporary" for slot in plan.memory) == buffers + 1  # and the mean's
+
+
 def assert_recorded(folder, tolerance):
     engine = gf.compile(folder, "cuda")
     for path in sorted(folder.glob("inputs*.npz")):

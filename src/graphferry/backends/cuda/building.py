@@ -13,6 +13,7 @@ import numpy as np
 
 from graphferry.backends.cuda import cache
 from graphferry.backends.cuda.compiler import Source, compile_all
+from graphferry.backends.cuda.fusion import overwritten
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now
 from graphferry.backends.cuda.kernels.emitter import Emitter
 from graphferry.backends.cuda.runtime.plan import Binary, Launch, Memory, Plan, Target, aligned
@@ -35,6 +36,7 @@ class Generator:
         self.trace, self.target, self.sizes = trace, target, trace.sizes
         self.sources: dict[str, Source] = {}
         self.slots: dict[Buffer, int] = {}
+        self._homes = overwritten(trace.kernels)
 
     def _fits(self, values: Sequence[Int]) -> bool:
         return all(self.sizes.at_least(NARROW, value) and self.sizes.at_least(value, -NARROW) for value in values)
@@ -51,7 +53,7 @@ class Generator:
         types = (*pointers, *["int64" if wide else "int32"] * len(out.sizes))
         source = Source(out.source(), types, config.warps, config.stages, self.target.architecture)
         self.sources[source.key] = source
-        slots = [self.slots.setdefault(buffer, len(self.slots)) for buffer in out.pointers]
+        slots = [self.slots.setdefault(self._homes.get(buffer, buffer), len(self.slots)) for buffer in out.pointers]
         step = self.sizes.step
         shape = "x".join(str(self.sizes.now(size)) for size in kernel.shape)
         label = f"{kernel.label} {shape} [{config}]"

@@ -1,10 +1,10 @@
-"""Moves pointwise kernels into the stores of the kernels that feed them, then drops the stores nobody reads."""
+"""Moves pointwise kernels into the stores of the kernels that feed them, drops unread stores, and reuses buffers."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from graphferry.backends.cuda.kernels.base import Kernel, Store
-from graphferry.backends.cuda.kernels.pointwise import Pointwise
+from graphferry.backends.cuda.kernels.pointwise import WINDOW_LOADS, Pointwise
 from graphferry.backends.cuda.kernels.reductions import Rows
 from graphferry.backends.cuda.symbolic import integers
 from graphferry.backends.cuda.symbolic.integers import Int
@@ -29,6 +29,24 @@ def fuse(kernels: list[Kernel]) -> list[Kernel]:
         for store in kernel.stores:
             written[store.buffer] = max(home, written.get(store.buffer, 0))
     return _pruned(fused)
+
+
+def overwritten(kernels: list[Kernel]) -> dict[Buffer, Buffer]:
+    """For results that can be computed in place: the buffer whose memory they take."""
+    last = {x: kernel for kernel in kernels for x in (*kernel.reads(), *(store.buffer for store in kernel.stores))}
+    taken: dict[Buffer, Buffer] = {}
+    for kernel in kernels:
+        store, *others = (store for store in kernel.stores if store.live)
+        if type(kernel) is not Pointwise or others or not store.whole or store.buffer.kind != "temporary":
+            continue
+        index, result = probe(kernel.shape), store.buffer
+        reads = [load.args for load in kernel.stored_loads(index)]
+        # With more loads, lanes may overlap, and would compute an element from its own result.
+        for source in kernel.reads() if len(reads) <= WINDOW_LOADS else ():
+            alike = (source.kind, source.dtype, source.size) == (result.kind, result.dtype, result.size)
+            if alike and last[source] is kernel and all(at == store.place(index) for x, at in reads if x is source):
+                taken[result] = taken.get(source, source)
+    return taken
 
 
 def _pruned(kernels: list[Kernel]) -> list[Kernel]:
