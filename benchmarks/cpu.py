@@ -32,7 +32,7 @@ from graphferry.writers import onnx as onnx_writer
 
 NAMES = ("ocr_det", "ocr_rec", "resnet50", "mobilenetv3", "minilm", "mobilefacenet", "ultraface_rfb320")
 COLUMNS = ("auto", "base install", "ONNX Runtime", "OpenVINO", "Paddle", "MNN")
-TURN_SECONDS, REST_SECONDS = 0.25, 0.1  # The rest lets the last side's threads stop spinning.
+TURN_SECONDS, REST_SECONDS = 0.1, 0.1  # The rest lets the last side's threads stop spinning.
 IN_PADDLE = """
 import json, sys, time
 import numpy as np
@@ -105,6 +105,15 @@ def in_mnn(source: Path, inputs: dict[str, np.ndarray], outputs: list[str], thre
     return timer(run)
 
 
+def turn(seconds: Timer) -> float:
+    time.sleep(REST_SECONDS)
+    seconds()
+    times = [seconds()]
+    while sum(times) < TURN_SECONDS:
+        times.append(seconds())
+    return statistics.median(times)
+
+
 def measure(name: str, work: Path, threads: int, rounds: int) -> dict[str, float | str]:
     source, plain, inputs = prepared(name, work)
     options = _runtime().SessionOptions()
@@ -131,16 +140,11 @@ def measure(name: str, work: Path, threads: int, rounds: int) -> dict[str, float
         elif source.is_dir():
             np.savez(arrays := work / "inputs.npz", **inputs)
             sides += [("Paddle", in_paddle(stack, source, arrays, threads, onednn)) for onednn in ("on", "")]
-        times: list[list[float]] = [[] for _ in sides]
-        for _ in range(rounds):
-            for (_, seconds), own in zip(sides, times, strict=True):
-                time.sleep(REST_SECONDS)
-                seconds()
-                deadline = time.perf_counter() + TURN_SECONDS
-                while time.perf_counter() < deadline:
-                    own.append(seconds())
-    medians = sorted(((statistics.median(own) * 1e3, side) for (side, _), own in zip(sides, times, strict=True)))
-    return {side: ms for ms, side in reversed(medians)} | {"chose": auto.backend, "build s": build}
+        turns = np.array([[turn(seconds) for _, seconds in sides] for _ in range(rounds)])
+    # The machine's speed drifts, so each time is taken relative to the others of its round.
+    speeds = np.median(turns / np.median(turns, axis=0), axis=1, keepdims=True)
+    medians = sorted(zip(np.median(turns / speeds, axis=0) * 1e3, (side for side, _ in sides), strict=True))
+    return {side: float(ms) for ms, side in reversed(medians)} | {"chose": auto.backend, "build s": build}
 
 
 def fixed_costs() -> str:
@@ -160,7 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=NAMES)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=24)
     parser.add_argument("--work", type=Path, help="keeps the exported models for the next run")
     args, rows = parser.parse_args(), []
     print(f"| Model | {' | '.join(COLUMNS)} | auto chose | built in |\n{'|---' * (len(COLUMNS) + 3)}|")

@@ -159,14 +159,18 @@ def throughput(args, folder):
         print(f"throughput, {name}: {rate:.0f} requests/s, {rate / results['FastAPI, def'][0]:.2f}x")
 
 
+def metric(port, name):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    metrics = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+    return float(re.search(rf"^{name} (.*)", metrics, re.MULTILINE)[1])
+
+
 def memory(args, _):
     inputs, want = digit()
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with ours(DIGITS, args.backend, "--max-batch=32") as port:
         for done in range(1, 12):
             load(port, inference(inputs, done % 2 == 0), want, count=10_000)
-            metrics = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()
-            resident = float(re.search(r"^process_resident_memory_bytes (.*)", metrics, re.MULTILINE)[1])
+            resident = metric(port, "process_resident_memory_bytes")
             print(f"memory, after {done * 10_000} requests: {resident / 2**20:.1f} MiB")
 
 
@@ -198,6 +202,8 @@ def _batching(args, folder, answer, module, inputs):
     ):
         sides = {"off": (single, inference(inputs, True)), "--max-batch 32": (batched, inference(inputs, True))}
         results = in_turns(sides, want, clients=2 * CLIENTS, seconds=args.seconds, tolerance=TOLERANCES[args.precision])
+        size = metric(batched, "graphferry_batch_requests_sum") / metric(batched, "graphferry_batch_requests_count")
+    print(f"batching, {answer}: {size:.1f} requests in the mean batch")
     for name, (rate, _) in results.items():
         print(f"batching, {answer}, {name}: {rate:.0f} requests/s, {rate / results['off'][0]:.2f}x")
 
