@@ -195,3 +195,10 @@ def test_without_openvino(monkeypatch):
 def test_auto_times_openvino_alone_on_an_input_that_says_nothing(monkeypatch):
     slowed(monkeypatch, onnxruntime.Runner, 0.005)
     assert gf.compile(DENSE, example=(np.zeros((3, 64), np.float32),), threads=1).backend == "openvino"
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_threads_are_pinned_only_if_they_take_every_core():
+    model = parse("(float[64, 64] x) => (float[64, 64] y) { y = MatMul(x, x) }")
+    runners = [gf.compile(model, "openvino", threads=n).program.steps[0].runner for n in (1, None)]
+    assert [runner._compiled.get_property("ENABLE_CPU_PINNING") for runner in runners] == [False, True]

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import math
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -25,7 +26,6 @@ _SETTINGS = {
     "EXECUTION_MODE_HINT": "ACCURACY",
     "INFERENCE_PRECISION_HINT": "f32",  # The default is bfloat16 where the CPU has it.
     "SNIPPETS_MODE": "DISABLE",  # Its generator of fused kernels crashes on some graphs, and gains little.
-    "ENABLE_CPU_PINNING": False,  # Several processes would all be pinned to the same cores.
 }
 _MOST_CHECKS, _MOST_SIZES = 20, 4096
 
@@ -63,6 +63,17 @@ def _converter_on_demand(name: str) -> Any:
     return importlib.import_module(_CONVERTER).convert_model
 
 
+def _threading(threads: int | None) -> dict[str, Any]:
+    """Threads that aren't pinned can wake on one core and stay there for 0.1 s.
+
+    But processes that each take a share of the machine would all be pinned to the same cores.
+    """
+    if not threads:
+        return {}
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else threads
+    return {"INFERENCE_NUM_THREADS": threads} | ({"ENABLE_CPU_PINNING": False} if threads < cores else {})
+
+
 def _fits(x: np.ndarray) -> bool:
     if x.dtype.itemsize < 4 or not x.size:
         return bool(x.size)
@@ -90,10 +101,9 @@ class Runner:
             value.shape = None
         for value in model.graph.inputs:  # Sizes of one name may differ.
             value.shape = value.shape and ir.Shape([n if isinstance(n, int) else None for n in value.shape])
-        settings = _SETTINGS | ({"INFERENCE_NUM_THREADS": threads} if threads else {})
         try:
             read = core().read_model(ir.to_proto(model).SerializeToString())
-            self._compiled = core().compile_model(read, "CPU", settings)
+            self._compiled = core().compile_model(read, "CPU", _SETTINGS | _threading(threads))
         except BackendError:
             raise
         except Exception as error:  # Its exception classes share no other base.
