@@ -60,10 +60,12 @@ class Program:
     def run(
         self, inputs: Sequence[Any], caller: Caller | None = None, out: Sequence[GpuArray | None] = ()
     ) -> list[Any]:
-        if len(self.steps) == 1 and self.steps[0].segment.backend == "cuda":
-            return self.steps[0].runner.run(inputs, caller, out)
-        if len(self.steps) == 1 and caller is None:
-            return self.steps[0].runner.run(inputs)
+        if len(self.steps) == 1:
+            (step,) = self.steps
+            if step.segment.backend == "cuda":
+                return step.runner.run(inputs, caller, out)
+            if caller is None:
+                return step.runner.run(inputs)
         values = self.values(inputs, caller)
         return [values[number] for number in self.outputs]
 

@@ -15,7 +15,7 @@ from onnx_ir.passes.common import NameFixPass, OutputFixPass
 
 from graphferry.accuracy import TOLERANCES, compare
 from graphferry.backends import onnxruntime
-from graphferry.backends.openvino.support import watch
+from graphferry.backends.openvino.support import INT32, watch
 from graphferry.errors import BackendError, printable
 from graphferry.graph import clone, shapes
 from graphferry.writers.onnx import MAX_INLINE_BYTES, large_weights, standardize
@@ -77,7 +77,7 @@ def _threading(threads: int | None) -> dict[str, Any]:
 def _fits(x: np.ndarray) -> bool:
     if x.dtype.itemsize < 4 or not x.size:
         return bool(x.size)
-    low, high = (-math.inf, math.inf) if x.dtype.kind == "f" else (-(2**31) - 1, 2**31)
+    low, high = (-math.inf, math.inf) if x.dtype.kind == "f" else (INT32.min - 1, INT32.max + 1)
     return low < np.minimum.reduce(x, None).item() and np.maximum.reduce(x, None).item() < high
 
 

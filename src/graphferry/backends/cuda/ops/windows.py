@@ -142,7 +142,7 @@ def _convolve(lower: Lowering, x: Tensor, w: Tensor, bias: Tensor | None, axes: 
 
     if product(pixels) == 1 and groups == 1:
         return _biased(lower, dotted(lower, *factors(x, w)).reshape(shape), bias)
-    halves = lower.halves.get(x, ()) if groups == 1 and not pointwise and w.data is not None else ()
+    halves = lower.halves.get(x, ()) if groups == 1 and not pointwise else ()
     counts = [half.shape[1] for half in halves if isinstance(half.shape[1], int) and half.shape[1] % 32 == 0]
     if len(counts) == 2 and w.data is not None:
         # Reading a skip connection where it lies saves holding the joined tensor from the time of its first half.
