@@ -129,8 +129,11 @@ def test_out_may_be_the_input(torch):
     x = torch.from_numpy(f32(300, 300)).cuda()
     want = x.T.clone()
     with gf.compile(parse("(float[300, 300] x) => (float[300, 300] y) { y = Transpose(x) }"), "cuda") as engine:
-        engine.run({"x": x}, out={"y": x})
+        for _ in range(3):
+            engine.run({"x": x}, out={"y": x})
     assert torch.equal(x, want)
+    with pytest.raises(gf.Error, match="closed"):
+        engine(x)
 
 
 def test_bad_buffers_are_refused(torch, dense):
@@ -140,6 +143,24 @@ def test_bad_buffers_are_refused(torch, dense):
             dense.run({"x": x}, out={"y": y})
     with pytest.raises(gf.Error, match="bfloat16"):
         dense(x.bfloat16())
+
+
+def test_a_repeated_size_is_checked_like_the_first(torch, dense):
+    pool = torch.from_numpy(f32(4000)).cuda()
+    x = pool[:320].view(5, 64)
+    for alike in (x, x, x + 1, pool[1:321].view(5, 64), pool[:320].view(64, 5).T, torch.nn.Parameter(x * 2)):
+        assert_dense(dense(alike), alike.detach())
+    assert_same(dense(x.cpu()), stock(DENSE, x.cpu().numpy()))
+    with pytest.raises(gf.Error, match="must be float32"):
+        dense(x.int())
+    with pytest.raises(gf.Error, match="resolve_neg"):
+        dense(torch._neg_view(x))
+    y, z = x.new_empty(5, 48), x.new_empty(5)
+    assert dense.run({"x": x}, out={"z": z, "y": y})["y"] is y
+    assert_dense([y, z], x)
+    for wrong in ({"y": y[:4], "z": z}, {"y": y.int(), "z": z}, {"y": y, "q": z}):
+        with pytest.raises(gf.Error, match=r"the buffer for 'y'|out has"):
+            dense.run({"x": x}, out=wrong)
 
 
 def test_same_bits_each_time(torch):
@@ -173,6 +194,10 @@ def test_a_stray_index_raises_at_the_next_wait(torch):
     with pytest.raises(gf.Error, match="out of range"):
         engine(good)
     assert_same([engine(good)], stock(LOOKUP, good))
+    engine(torch.from_numpy(bad).cuda())
+    torch.cuda.synchronize()
+    with pytest.raises(gf.Error, match="out of range"):
+        engine(torch.from_numpy(good).cuda())
     engine(torch.from_numpy(bad).cuda())
     with pytest.raises(gf.Error, match="out of range"):
         engine.close()

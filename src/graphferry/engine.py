@@ -1,12 +1,13 @@
 """A compiled model, ready to run."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from graphferry.backends.cuda.runtime.arrays import Caller, GpuArray, caller_of, to_host
+from graphferry.backends.cuda.runtime.arrays import Caller, GpuArray, TorchCaller, caller_of, to_host
+from graphferry.backends.cuda.runtime.shortcut import TorchShortcut
 from graphferry.errors import BackendError, InputError
 from graphferry.files import StrPath
 from graphferry.program import ON_GPU, Placement, Program
@@ -33,6 +34,7 @@ class Engine:
         self._program: Program | None = program
         self._origin = origin
         self._lock = threading.Lock()
+        self._shortcut: TorchShortcut | None = None
         self._input_names, self._output_names = [spec.name for spec in inputs], [spec.name for spec in outputs]
 
     def __repr__(self) -> str:
@@ -76,6 +78,26 @@ class Engine:
         results = self._run(inputs, None)
         return results[0] if len(results) == 1 else tuple(results)
 
+    async def run_in_turns(
+        self, inputs: Mapping[str, np.ndarray], turn: Callable[[], Awaitable[None]]
+    ) -> dict[str, np.ndarray] | None:
+        """For a server's checked inputs: awaits `turn` while the GPU works. None if the host's share may be long."""
+        executor, arrays = self.program.lone_executor, self._ordered(inputs)
+        if executor is None or not self._lock.acquire(blocking=False):
+            return None
+        try:
+            if self._origin.unchecked or not executor.is_light(arrays):
+                return None
+            fetch = executor.start(arrays)
+            try:
+                while executor.is_busy():
+                    await turn()
+            finally:
+                results = fetch()
+        finally:
+            self._lock.release()
+        return dict(zip(self._output_names, results, strict=True))
+
     def profile(self, inputs: Mapping[str, Any]) -> list[tuple[str, list[str], float]]:
         """For each GPU kernel: what it is, the source's nodes that it computes, and its microseconds."""
         self.run(inputs)
@@ -92,7 +114,7 @@ class Engine:
 
     def close(self) -> None:
         with self._lock:
-            program, self._program = self._program, None
+            program, self._program, self._shortcut = self._program, None, None
             for executor in program.executors if program else ():
                 executor.finish()
 
@@ -130,6 +152,11 @@ class Engine:
         return arrays, caller
 
     def _run(self, inputs: Sequence[Any], out: Mapping[str, Any] | None) -> list[Any]:
+        if self._shortcut is not None and (out is None or (type(out) is dict and len(out) == len(self.outputs))):
+            with self._lock:
+                buffers = None if out is None else [*map(out.get, self._output_names)]
+                if self._shortcut is not None and (results := self._shortcut.run(inputs, buffers)) is not None:
+                    return results
         arrays, caller = self._accepted(inputs)
         targets, caller = ([], caller) if out is None else self._targets(out, caller)
         if self.backend not in ON_GPU:
@@ -141,6 +168,9 @@ class Engine:
                     self._program.release_staging()
                 direct = targets and [_direct(target, arrays, targets) for target in targets]
                 results = self.program.run(arrays, caller, direct)
+                if type(caller) is TorchCaller and self._shortcut is None and self._suits_shortcut(arrays):
+                    types = ([spec.dtype for spec in specs] for specs in (self.inputs, self.outputs))
+                    self._shortcut = TorchShortcut(self.program.lone_executor, *types)
         if caller is None and not out:
             return results
         for number, result in enumerate(results):
@@ -154,6 +184,10 @@ class Engine:
         if caller is not None and not caller.asynchronous:
             caller.finish()
         return results
+
+    def _suits_shortcut(self, arrays: Sequence[Any]) -> bool:
+        settled = not self._origin.unchecked and self.program.lone_executor is not None
+        return settled and {type(x) for x in arrays} == {GpuArray}
 
     def _targets(self, out: Mapping[str, Any], caller: Caller | None) -> tuple[list[Any], Caller | None]:
         if type(out) is not dict and not isinstance(out, Mapping):

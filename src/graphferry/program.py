@@ -53,6 +53,11 @@ class Program:
     def executors(self) -> list[Any]:
         return [step.runner for step in self.steps if step.segment.backend == "cuda"]
 
+    @property
+    def lone_executor(self) -> Any:
+        """The cuda backend's runner if it is the only one, and otherwise None."""
+        return self.executors[0] if len(self.steps) == len(self.executors) == 1 else None
+
     def release_staging(self) -> None:
         for executor in self.executors:
             executor.release_staging()

@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import numpy as np
 import pytest
@@ -185,7 +186,7 @@ def test_only_runs_known_to_be_quick_stay_on_the_event_loop(monkeypatch):
         return inputs
 
     async def each(*requests):
-        batcher = batching.Batcher(run, 1, lambda _: None)
+        batcher = batching.Batcher(SimpleNamespace(run=run, run_in_turns=AsyncMock(return_value=None)), 1, Mock())
         for seconds in requests:
             await batcher.submit({"seconds": np.array(seconds)})
 
@@ -231,6 +232,34 @@ def test_batching_on_the_cuda_backend(cuda, precision):
         (y,) = answer["outputs"]
         assert_same([np.float32(y["data"]).reshape(y["shape"])], stock(model, x), 1e-4 if precision == "fp32" else 2e-2)
     assert runs == 1
+
+
+def test_known_sizes_run_on_the_gpu_without_a_thread_and_faults_stay_apart(cuda, monkeypatch):
+    first, bad, last = ids((1, 2), (1, 2), (2, 2))
+    app = app_for(LOOKUP, [first], "cuda", max_batch=4)
+    together(app, [last])
+    monkeypatch.setattr(gf.Engine, "run", Mock(side_effect=AssertionError))
+    answers, _ = together(app, [first, bad + 200, last])
+    assert [status for status, _ in answers] == [200, 400, 200]
+    assert_right(answers[0], first)
+    assert_right(answers[2], last)
+
+
+def test_a_remembered_header_takes_each_requests_own_data():
+    app = app_for(parse("(int32[N] a, float[N] b) => (float[N] y) { f = Cast<to=1>(a) y = Sub(f, b) }"))
+    tensors = [
+        {"name": name, "datatype": kind, "shape": [2], "parameters": {"binary_data_size": 8}}
+        for name, kind in (("b", "FP32"), ("a", "INT32"))
+    ]
+    head = json.dumps({"inputs": tensors}).encode()
+
+    def answer(data):
+        status, text = asyncio.run(call(app, head + data, inference_header_content_length=len(head)))
+        return json.loads(text)["outputs"][0]["data"] if status == 200 else status
+
+    for n in range(3):
+        data = np.float32([0.5, n]).tobytes() + np.int32([n, 7]).tobytes()
+        assert [answer(data), answer(data[:-1]), answer(data + b"0")] == [[n - 0.5, 7 - n], 400, 400]
 
 
 def test_a_sequence_is_refused():

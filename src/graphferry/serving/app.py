@@ -134,8 +134,8 @@ class _Service:
     """Called as an ASGI application, it answers an inference request."""
 
     def __init__(self, engine: Engine, settings: Settings, shapes: Mapping[str, Ranges]) -> None:
-        self._engine, self._settings, self._shapes = engine, settings, shapes
-        self._outputs = [spec.name for spec in engine.outputs]
+        self._settings = settings
+        self._decoder = protocol.Decoder(engine.inputs, [spec.name for spec in engine.outputs], shapes)
         self.metadata = {
             "name": settings.name,
             "versions": ["1"],
@@ -160,7 +160,7 @@ class _Service:
         batches = prometheus.Histogram(
             "graphferry_batch_requests", "Requests in a run", buckets=[2**n for n in range(9)], registry=registry
         )
-        self._batcher = Batcher(engine.run, settings.max_batch, batches.observe)
+        self._batcher = Batcher(engine, settings.max_batch, batches.observe)
 
     def _admit(self, scope: Scope, headers: dict[str, str]) -> None:
         name, token, given = self._settings.name, self._settings.token, scope.get("path_params")
@@ -209,8 +209,8 @@ class _Service:
         self._accepted += 1
         try:
             body = await self._body(headers, receive)
-            asked = protocol.decode(body, headers.get(protocol.JSON_LENGTH), self._outputs)
-            outputs = await self._batcher.submit(check_example(self._engine.inputs, asked.inputs, self._shapes))
+            asked = self._decoder.decode(body, headers.get(protocol.JSON_LENGTH))
+            outputs = await self._batcher.submit(asked.inputs)
         except Error as error:
             raise HTTPException(400, str(error)) from error
         finally:

@@ -1,7 +1,8 @@
 """The Open Inference Protocol's messages, with its binary tensor extension."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, NotRequired
 
@@ -11,7 +12,7 @@ from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict  # Pydantic takes the standard one only from Python 3.12.
 
 from graphferry.errors import InputError
-from graphferry.examples import Arrays
+from graphferry.examples import Arrays, Ranges, check_example
 from graphferry.signature import TensorSpec
 
 JSON_LENGTH = "inference-header-content-length"
@@ -27,6 +28,8 @@ _ELEMENTS: dict[str, TypeAdapter[Any]] = {
     kind: TypeAdapter(Annotated[list[element], Field(fail_fast=True)])  # type: ignore[arg-type,valid-type]
     for kind, element in {"b": bool, "i": int, "u": int, "f": float, "O": str}.items()
 }
+_Place = tuple[str, tuple[int, ...], np.dtype[Any], int]  # an input's name, shape, type and first byte
+_Described = tuple[str, np.dtype[Any], tuple[int, ...], int | list[Any]]  # an output, with its bytes' count or its data
 _Count = Annotated[int, Field(ge=0)]
 
 
@@ -68,13 +71,7 @@ class _Header(TypedDict):
 
 
 _HEADER = TypeAdapter(_Header)
-
-
-def _header(text: bytes) -> _Header:
-    return _HEADER.validate_python(from_json(text), strict=True)
-
-
-_usual_header = lru_cache(256)(_header)  # Before binary tensors, a client sends the same few again and again.
+_MOST_REMEMBERED = 256
 
 
 class Inference(NamedTuple):
@@ -92,17 +89,55 @@ def metadata(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
     return [{"name": s.name, "datatype": _DATATYPES[s.dtype], "shape": d} for s, d in zip(specs, shapes, strict=True)]
 
 
-def decode(body: bytes, json_length: str | None, outputs: Sequence[str]) -> Inference:
-    """`json_length` is the header that says where the JSON ends and binary tensors begin."""
-    try:
-        end = len(body) if json_length is None else int(json_length)
-        if not 0 <= end <= len(body):
-            raise ValueError(f"{JSON_LENGTH} is {end}, and the body has {len(body)} bytes")
-        header = (_usual_header if end < min(len(body), 1024) else _header)(body[:end])
-    except ValueError as error:
-        raise InputError(f"the request can't be read: {_cause(error)}") from error
+class Decoder:
+    """Reads requests, and checks them against a model."""
 
-    inputs, rest = {}, memoryview(body)[end:]
+    def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[str], shapes: Mapping[str, Ranges]) -> None:
+        self._inputs, self._outputs, self._shapes = inputs, outputs, shapes
+        # Before binary tensors, a client sends the same few headers again and again. Each is read and checked once.
+        self._usual: dict[tuple[bytes, int], tuple[list[_Place], dict[str, bool], str | None]] = {}
+
+    def decode(self, body: bytes, json_length: str | None) -> Inference:
+        """`json_length` is the header that says where the JSON ends and binary tensors begin."""
+        try:
+            end = len(body) if json_length is None else int(json_length)
+            if not 0 <= end <= len(body):
+                raise ValueError(f"{JSON_LENGTH} is {end}, and the body has {len(body)} bytes")
+            if end < 1024 and (usual := self._usual.get((body[:end], len(body)))):
+                arrays = {name: np.ndarray(shape, dtype, body, start).copy() for name, shape, dtype, start in usual[0]}
+                return Inference(arrays, usual[1], usual[2])
+            header = _HEADER.validate_python(from_json(body[:end]), strict=True)
+        except ValueError as error:
+            raise InputError(f"the request can't be read: {_cause(error)}") from error
+        given, wanted = _arrays(header, memoryview(body)[end:]), self._wanted(header)
+        request = Inference(check_example(self._inputs, given, self._shapes), wanted, header.get("id"))
+        if end < 1024 and all(map(_is_raw, header["inputs"])):
+            if len(self._usual) >= _MOST_REMEMBERED:
+                self._usual.clear()
+            starts = dict(
+                zip(given, itertools.accumulate((x.nbytes for x in given.values()), initial=end), strict=False)
+            )
+            places = [(name, x.shape, x.dtype, starts[name]) for name, x in request.inputs.items()]
+            self._usual[body[:end], len(body)] = places, wanted, request.id
+        return request
+
+    def _wanted(self, header: _Header) -> dict[str, bool]:
+        binary, named = (header.get("parameters") or {}).get("binary_data_output", False), header.get("outputs") or ()
+        wanted = {y["name"]: (y.get("parameters") or {}).get("binary_data", binary) for y in named}
+        if unknown := [name for name in wanted if name not in self._outputs]:
+            listing = ", ".join(map(repr, self._outputs))
+            raise InputError(f"unknown output {unknown[0]!r}; the model's outputs are {listing}")
+        return wanted or dict.fromkeys(self._outputs, binary)
+
+
+def _is_raw(tensor: _Input) -> bool:
+    """Whether its bytes are the array's as they stand."""
+    dtype = _DTYPES[tensor["datatype"]]
+    return tensor.get("data") is None and dtype.kind in "iuf" and dtype == _LITTLE_ENDIAN[dtype]
+
+
+def _arrays(header: _Header, rest: memoryview) -> Arrays:
+    inputs = {}
     for tensor in header["inputs"]:
         if (name := tensor["name"]) in inputs:
             raise InputError(f"input {name!r} is given twice")
@@ -112,12 +147,7 @@ def decode(body: bytes, json_length: str | None, outputs: Sequence[str]) -> Infe
             raise InputError(f"input {name!r}: {_cause(error)}") from error
     if rest:
         raise InputError(f"the last {len(rest)} bytes of the body belong to no input")
-
-    binary = (header.get("parameters") or {}).get("binary_data_output", False)
-    wanted = {y["name"]: (y.get("parameters") or {}).get("binary_data", binary) for y in header.get("outputs") or ()}
-    if unknown := [name for name in wanted if name not in outputs]:
-        raise InputError(f"unknown output {unknown[0]!r}; the model's outputs are {', '.join(map(repr, outputs))}")
-    return Inference(inputs, wanted or dict.fromkeys(outputs, binary), header.get("id"))
+    return inputs
 
 
 def _cause(error: Exception) -> str:
@@ -170,19 +200,29 @@ def _from_bytes(data: memoryview, dtype: np.dtype[Any]) -> np.ndarray:
 
 def encode(model: str, request: Inference, outputs: Arrays) -> tuple[bytes, int | None]:
     """The response's body, and the length of its JSON if binary tensors follow that."""
-    tensors, parts = [], []
+    tensors: list[Any] = []
+    parts = []
     for name, binary in request.outputs.items():
         array = outputs[name]
-        tensor: dict[str, Any] = {"name": name, "datatype": _DATATYPES[array.dtype], "shape": array.shape}
         if binary:
             parts.append(_to_bytes(array))
-            tensor["parameters"] = {"binary_data_size": len(parts[-1])}
-        else:
-            tensor["data"] = array.ravel().tolist()
-        tensors.append(tensor)
-    identity = {} if request.id is None else {"id": request.id}
-    header = to_json({"model_name": model, "model_version": "1", **identity, "outputs": tensors})
+        tensors.append((name, array.dtype, array.shape, len(parts[-1]) if binary else array.ravel().tolist()))
+    repeats = request.id is None and len(parts) == len(tensors)
+    header = (_usual_response if repeats else _response)(model, request.id, *tensors)
     return b"".join([header, *parts]), len(header) if parts else None
+
+
+def _response(model: str, identity: str | None, *outputs: _Described) -> bytes:
+    tensors = [
+        {"name": name, "datatype": _DATATYPES[dtype], "shape": shape}
+        | ({"data": content} if isinstance(content, list) else {"parameters": {"binary_data_size": content}})
+        for name, dtype, shape, content in outputs
+    ]
+    named = {} if identity is None else {"id": identity}
+    return to_json({"model_name": model, "model_version": "1", **named, "outputs": tensors})
+
+
+_usual_response = lru_cache(_MOST_REMEMBERED)(_response)
 
 
 def _to_bytes(array: np.ndarray) -> bytes:

@@ -146,15 +146,15 @@ class Caller:
 
 
 @cache
-def _numpy_type(torch_type: Any) -> np.dtype[Any]:
+def _numpy_type(dtype: Any) -> np.dtype[Any]:
     try:
-        return np.dtype(str(torch_type).removeprefix("torch."))
+        return np.dtype(str(dtype).removeprefix("torch."))
     except TypeError:
-        raise InputError(f"{torch_type} tensors are not supported") from None
+        raise InputError(f"{dtype} tensors are not supported") from None
 
 
 @cache
-def _torch_type(dtype: np.dtype[Any]) -> Any:
+def torch_type(dtype: np.dtype[Any]) -> Any:
     return getattr(sys.modules["torch"], dtype.name)
 
 
@@ -171,12 +171,14 @@ class TorchCaller(Caller):
     def view(self, x: Any) -> GpuArray:
         if type(x) is not type(self.like) and not is_torch_gpu(x):
             x = sys.modules["torch"].from_dlpack(x)
+        if x.is_neg():
+            raise InputError("a GPU tensor's memory holds the negatives of its values; pass its resolve_neg()")
         pointer = x.data_ptr()
         steps = None if x.is_contiguous() and pointer % 16 == 0 else x.stride()
         return GpuArray(pointer, (*x.shape,), _numpy_type(x.dtype), self.device, x, steps)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> GpuArray:
-        tensor = self.like.new_empty(size=shape, dtype=_torch_type(dtype))
+        tensor = self.like.new_empty(size=shape, dtype=torch_type(dtype))
         return GpuArray(tensor.data_ptr(), shape, dtype, self.device, tensor)
 
     def export(self, array: GpuArray) -> Any:

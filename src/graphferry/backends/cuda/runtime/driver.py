@@ -169,6 +169,10 @@ class Gpu:
     def wait(self, stream: int | None = None) -> None:
         check(cu.cuCtxSynchronize() if stream is None else cu.cuStreamSynchronize(stream))
 
+    def is_busy(self, stream: int) -> bool:
+        """False after an error too, which `wait` then raises."""
+        return cu.cuStreamQuery(stream)[0] == cu.CUresult.CUDA_ERROR_NOT_READY
+
     def record(self, calls: Sequence[Call]) -> Graph | Single:
         return Single(self, *calls) if len(calls) == 1 else Graph(self, calls)
 

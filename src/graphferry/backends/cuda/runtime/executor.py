@@ -15,6 +15,7 @@ from graphferry.errors import InputError
 
 MOST_GRAPHS = 64
 MOST_PLANS = 8
+LIGHT_BYTES = 1 << 20  # Copying this much takes an event loop about as long as handing it to a thread.
 Layout = tuple[tuple[int, ...], np.dtype[Any]]
 
 
@@ -126,6 +127,14 @@ class Bound:
     addresses: list[int]
     uses: list[list[tuple[int, int]]]
 
+    def launch(self, addresses: list[int], stream: int) -> None:
+        if addresses != self.addresses:
+            for address, before, uses in zip(addresses, self.addresses, self.uses, strict=True):
+                for number, argument in uses if address != before else ():
+                    self.graph.patch(number, argument, address)
+            self.addresses = addresses
+        self.graph.launch(stream)
+
 
 class Executor:
     """`build(inputs)` makes a plan when none fits. The host reads the inputs listed in `read`. Not thread-safe."""
@@ -160,17 +169,27 @@ class Executor:
         assert sizes is not None
         return plan, sizes
 
-    def _find(self, inputs: Sequence[Any]) -> Bound:
+    def known(self, key: tuple[Any, ...]) -> Bound | None:
+        """`key` has each input's shape and steps, and then the bytes that the host reads."""
+        if key == self._latest[0] and self._bound:
+            return self._latest[1]
+        if (bound := self._bound.pop(key, None)) is not None:
+            self._bound[key] = bound  # The dict's order is that of use.
+            self._latest = key, bound
+        return bound
+
+    def _key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         key: tuple[Any, ...] = ()
         for x in inputs:
             key += (x.shape, x.steps if type(x) is GpuArray else None)
         for position in self.read:
             key += (inputs[position].tobytes(),)
-        if key == self._latest[0] and self._bound:
-            return self._latest[1]
-        bound = self._bound.pop(key, None) or self._bind(inputs)
-        self._bound[key] = bound  # The dict's order is that of use.
-        self._latest = key, bound
+        return key
+
+    def _find(self, inputs: Sequence[Any]) -> Bound:
+        if (bound := self.known(key := self._key(inputs))) is None:
+            bound = self._bound[key] = self._bind(inputs)
+            self._latest = key, bound
         return bound
 
     def _bind(self, inputs: Sequence[Any]) -> Bound:
@@ -202,52 +221,64 @@ class Executor:
             raise InputError(
                 f"the arrays are on GPU {caller.device}, but the engine is on {device.target.name} {device.ordinal}"
             )
-        stream = space.stream if caller is None else caller.stream
+        if caller is None:
+            return self.start(inputs)()
+        stream = caller.stream
         with device:
-            if self._stream != stream and self._stream is not None:
-                device.wait()  # Calls on two streams would share the arena.
-            self._stream = stream
-            self.raise_fault()
+            self.turn_to(stream)
             bound = self._find(inputs)
-            if caller is None:
-                addresses, starts = space.stage(inputs, bound.outputs, stream)
-                self._launch(bound, addresses, stream)
-                return self._download(bound.outputs, addresses[len(inputs) :], starts[len(inputs) :], stream)
-            results, addresses, mixed = [], [], False
-            for x in inputs:  # Plain loops, as this path's microseconds count.
-                if type(x) is not GpuArray:
-                    addresses, mixed = space.stage(inputs, (), stream)[0], True
-                    break
-                addresses.append(x.pointer)
-            for number, (shape, dtype) in enumerate(bound.outputs):
-                given = out[number] if out else None
-                results.append(given if given is not None and given.shape == shape else caller.empty(shape, dtype))
-                addresses.append(results[-1].pointer)
-            self._launch(bound, addresses, stream)
-            if mixed or not caller.asynchronous:
+            staged = any(type(x) is not GpuArray for x in inputs)
+            addresses = space.stage(inputs, (), stream)[0] if staged else [x.pointer for x in inputs]
+            results = [
+                given if given is not None and given.shape == shape else caller.empty(shape, dtype)
+                for (shape, dtype), given in zip(bound.outputs, out or itertools.repeat(None), strict=False)
+            ]
+            bound.launch(addresses + [y.pointer for y in results], stream)
+            if staged or not caller.asynchronous:
                 device.wait(stream)
                 self.raise_fault()
             return results
 
-    def _launch(self, bound: Bound, addresses: list[int], stream: int) -> None:
-        if addresses != bound.addresses:
-            for address, before, uses in zip(addresses, bound.addresses, bound.uses, strict=True):
-                for number, argument in uses if address != before else ():
-                    bound.graph.patch(number, argument, address)
-            bound.addresses = addresses
-        bound.graph.launch(stream)
-
-    def _download(self, outputs: list[Layout], addresses: list[int], starts: list[int], stream: int) -> list[Any]:
-        pinned = self._space.blocks["pinned"]
-        views = [np.ndarray(shape, dtype, pinned.host, at) for (shape, dtype), at in zip(outputs, starts, strict=True)]
-        if views:
-            self.device.copy(
-                pinned.pointer + starts[0], addresses[0], starts[-1] + views[-1].nbytes - starts[0], stream
-            )
-        self.device.wait(stream)
-        self._stream = None
+    def turn_to(self, stream: int) -> None:
+        if self._stream != stream and self._stream is not None:
+            self.device.wait()  # Calls on two streams would share the arena.
+        self._stream = stream
         self.raise_fault()
-        return [view.copy() for view in views]
+
+    def is_light(self, inputs: Sequence[np.ndarray]) -> bool:
+        """Whether `start`, and fetching the results, would take the host only a moment."""
+        if (bound := self.known(self._key(inputs))) is None:
+            return False
+        results = sum(math.prod(shape) * dtype.itemsize for shape, dtype in bound.outputs)
+        return results + sum(x.nbytes for x in inputs) <= LIGHT_BYTES
+
+    def start(self, inputs: Sequence[Any]) -> Callable[[], list[np.ndarray]]:
+        """Queues a run. What it returns waits for the results and fetches them, which must precede the next run."""
+        device, stream = self.device, self._space.stream
+        with device:
+            self.turn_to(stream)
+            bound = self._find(inputs)
+            addresses, starts = self._space.stage(inputs, bound.outputs, stream)
+            bound.launch(addresses, stream)
+            pinned, starts = self._space.blocks["pinned"], starts[len(inputs) :]
+            views = [np.ndarray(*layout, pinned.host, at) for layout, at in zip(bound.outputs, starts, strict=True)]
+            if views:
+                size = starts[-1] + views[-1].nbytes - starts[0]
+                device.copy(pinned.pointer + starts[0], addresses[len(inputs)], size, stream)
+
+        def fetch() -> list[np.ndarray]:
+            with device:
+                device.wait(stream)
+            self._stream = None
+            self.raise_fault()
+            return [view.copy() for view in views]
+
+        return fetch
+
+    def is_busy(self) -> bool:
+        """Whether the run from `start` is still going."""
+        with self.device:
+            return self.device.is_busy(self._space.stream)
 
     def release_staging(self) -> None:
         """Frees the room for host arrays, which calls with GPU arrays don't need."""

@@ -100,6 +100,9 @@ class Interpreter:
     def wait(self, stream: int | None = None) -> None:
         pass
 
+    def is_busy(self, stream: int) -> bool:
+        return False
+
     def record(self, calls: Sequence[Call]) -> Graph:
         return Graph(calls)
 
