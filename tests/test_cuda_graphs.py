@@ -116,6 +116,15 @@ def test_a_result_takes_its_sources_memory_only_if_each_element_stays_put(read, 
     assert sum(slot.kind == "temporary" for slot in plan.memory) == buffers + 1  # and the mean's
 
 
+def test_an_input_with_many_readers_is_read_by_one_kernel():
+    layers = " ".join(f"p{n} = MatMul(h{n}, w) h{n + 1} = Mul(p{n}, mask)" for n in range(5))
+    model = parse(f"(float[N, 16] h0, float[N, 1] mask) => (float[N, 16] h5) {{ {layers} }}", w=f32(16, 16))
+    engine = gf.compile(model, "cuda")
+    assert_agrees(engine, model, [{"h0": f32(n, 16), "mask": f32(n, 1, seed=n)} for n in (5, 40)])
+    (plan,) = engine.program.executors[0].plans
+    assert sum(plan.memory[slot].kind == "input" for launch in plan.launches for slot in launch.pointers) == 2
+
+
 def assert_recorded(folder, tolerance):
     engine = gf.compile(folder, "cuda")
     for path in sorted(folder.glob("inputs*.npz")):

@@ -86,7 +86,16 @@ class Batcher:
 
     async def _drain(self) -> None:
         while self._waiting:
+            await self._read_arrivals()
             await self._answer(self._next_batch())
+
+    async def _read_arrivals(self) -> None:
+        """Lets the event loop take in what its sockets already hold. A request needs two turns to get here."""
+        before = 0
+        while before < len(self._waiting) < self._max_batch:
+            before = len(self._waiting)
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
 
     def _next_batch(self) -> list[_Job]:
         """The oldest request, and later ones that differ from it only in their number of rows."""

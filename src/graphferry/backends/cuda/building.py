@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from graphferry.backends.cuda.fusion import overwritten
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now
 from graphferry.backends.cuda.kernels.emitter import Emitter
 from graphferry.backends.cuda.runtime.plan import Binary, Launch, Memory, Plan, Target, aligned
-from graphferry.backends.cuda.symbolic.integers import Int, lowest
+from graphferry.backends.cuda.scaling import tilings
+from graphferry.backends.cuda.symbolic.integers import Int
 from graphferry.backends.cuda.symbolic.tensors import Buffer
 from graphferry.backends.cuda.tracing import Trace
 from graphferry.backends.cuda.tuning import tune
@@ -26,7 +28,6 @@ from graphferry.errors import BackendError
 NARROW = 2**31 - 2**22  # below this, indices and a tile's overhang fit in int32
 CACHED_WEIGHTS = 12 << 20  # this much stays in L2 beside the activations
 BUDGET = 200  # candidates to compile for the tuner; kernels that run more often get more of them
-SCALES = (0.1, 10, 100)  # a kernel with dynamic sizes is also tiled for these multiples of the sizes at hand
 
 
 class Generator:
@@ -110,21 +111,14 @@ class Group:
 def _grouped(generator: Generator) -> dict[str, Group]:
     sizes, target = generator.sizes, generator.target
 
-    def best_at(kernel: Kernel, scale: float) -> Config:
-        def now(size: Int) -> int:
-            return size if isinstance(size, int) else math.ceil(sizes.now(size) * scale)
-
-        # The smallest scale stands in wherever the others don't serve.
-        return next(x for x in _configs(kernel, now, target) if scale > SCALES[0] or lowest(kernel.room(x)) >= 0)
-
     groups: dict[str, Group] = {}
     for position, kernel in enumerate(generator.trace.kernels):
         configs = _configs(kernel, sizes.now, target)
         launch = generator.launch(kernel, configs[0])
         own = [sizes.values[step] for step in (launch.blocks, *launch.sizes[: -2 if kernel.ahead else None])]
         if (key := f"{launch.binary} {own} {configs}") not in groups:
-            scales = () if isinstance(kernel.extent(), int) else SCALES
-            groups[key] = Group([], configs, {scale: best_at(kernel, scale) for scale in scales})
+            static, candidates = isinstance(kernel.extent(), int), partial(_configs, kernel, target=target)
+            groups[key] = Group([], configs, {} if static else tilings(kernel, sizes.now, target, candidates))
         groups[key].positions.append(position)
         groups[key].launches.setdefault(configs[0], []).append(launch)
     return groups

@@ -1,7 +1,8 @@
 """Takes a segment's nodes through their op functions, for inputs of given sizes, to a list of fused kernels."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -75,7 +76,19 @@ def trace(part: Part, inputs: Sequence[Any], precision: str) -> Trace:
     for position, result in enumerate(map(tensor, part.outputs)):
         outputs.append(Buffer("output", result.dtype, result.shape, row_major(result.shape), position))
         lower.copy(result, outputs[-1])
-    return Trace(form, lower.sizes, fuse(lower.kernels), outputs)
+    kernels = fuse(lower.kernels)
+    return Trace(form, lower.sizes, [*_relays(lower, kernels, part), *kernels], outputs)
+
+
+def _relays(lower: Lowering, kernels: list[Kernel], part: Part) -> list[Kernel]:
+    """Kernels that copy small inputs with many readers, such as a mask. A new address is patched into each reader."""
+    lower.kernels = []
+    for buffer, readers in Counter(x for kernel in kernels for x in dict.fromkeys(kernel.reads())).items():
+        if buffer.kind == "input" and buffer.aligned and readers > 3 and lower.sizes.now(buffer.size) <= 1 << 16:
+            lower.pending = [part.inputs[buffer.position].name or ""]
+            lower.copy(Tensor.of(replace(buffer)), buffer)
+            buffer.kind = "temporary"
+    return lower.kernels
 
 
 def _leads_to_norm(node: ir.Node, steps: int = 4) -> bool:

@@ -61,6 +61,11 @@ class Kernel:
         """Candidates for the tuner, the likeliest first."""
         raise NotImplementedError
 
+    def estimates(self, configs: Sequence[Config], now: Now, target: Target) -> list[float]:
+        """Relative times, also of configs that are candidates at other sizes only."""
+        own = self.configs(now, target)
+        return [1 + own.index(config) / 20 if config in own else 1.5 for config in configs]
+
     def room(self, config: Config) -> Int:
         """A size that must not be negative for the config to serve. For some candidate it never is."""
         return 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target, gather_parts, power_of_two
 from graphferry.backends.cuda.kernels.emitter import Code, Emitter
-from graphferry.backends.cuda.kernels.tiling import Problem, ranked
+from graphferry.backends.cuda.kernels.tiling import Problem, estimate, ranked
 from graphferry.backends.cuda.symbolic import integers
 from graphferry.backends.cuda.symbolic.integers import Int, ceil_div
 from graphferry.backends.cuda.symbolic.scalars import FLOAT16, FLOAT32, Scalar, loads
@@ -71,6 +71,12 @@ class Matmul(Kernel):
             return ranked(problem, target)
         tile = (min(max(16, power_of_two(size)), 128) for size in (problem.rows, problem.columns, problem.depth))
         return [Config(tuple(tile), split=2 if problem.depth > 512 else 1)]
+
+    def estimates(self, configs: Sequence[Config], now: Now, target: Target) -> list[float]:
+        if not target.architecture:
+            return super().estimates(configs, now, target)
+        problem = self.problem(now, target)
+        return [estimate(problem, config, target) for config in configs]
 
     def write(self, out: Emitter, config: Config, target: Target) -> Int:
         grid = (self.batches, ceil_div(self.rows, config.tile[0]), ceil_div(self.columns, config.tile[1]))

@@ -34,12 +34,15 @@ class Problem:
     def blocks(self, height: int, width: int, split: int) -> int:
         return self.batch * -(-self.rows // height) * -(-self.columns // width) * split
 
+    def has_few_blocks(self, height: int, width: int, split: int, target: Target) -> bool:
+        return self.blocks(height, width, split) <= 2 * target.processors
+
 
 @cache
 def ranked(problem: Problem, target: Target) -> list[Config]:
     # The estimate is coarse, so variety serves the tuner better than near twins of the first.
     kinds: dict[Any, Config] = {}
-    for config in sorted(_candidates(problem, target), key=lambda config: _cost(problem, config, target)):
+    for config in sorted(_candidates(problem, target), key=lambda config: estimate(problem, config, target)):
         deep = _shared_bytes(problem, config) > target.shared_bytes // 2
         kinds.setdefault(
             (config.tile[:2], config.warps, config.split, config.unroll > 1, config.resident, deep), config
@@ -70,7 +73,7 @@ def _candidates(problem: Problem, target: Target) -> Iterator[Config]:
         ):  # Two warp groups would split the same rows.
             continue
         steps = -(-problem.depth // (stride * split))
-        few = problem.blocks(height, width, split) <= 2 * target.processors
+        few = problem.has_few_blocks(height, width, split, target)
         if split > 1 and ((split - 1) * steps * stride >= problem.depth or not few or sums * split > 1 << 16):
             continue
         either = height >= 128 and (sums == 1 << 14 or problem.precision != "fp16")
@@ -90,7 +93,7 @@ def _candidates(problem: Problem, target: Target) -> Iterator[Config]:
                 ][:1]
 
 
-def _cost(problem: Problem, config: Config, target: Target) -> float:
+def estimate(problem: Problem, config: Config, target: Target) -> float:
     """Microseconds, roughly. The constants are fitted to the tuner's timings on an H100."""
     height, width, stride = config.tile
     steps, fp32 = -(-problem.depth // (stride * config.split)), problem.precision == "fp32"
@@ -113,4 +116,6 @@ def _cost(problem: Problem, config: Config, target: Target) -> float:
     latency = math.ceil(waves / together) * (ends + steps * step)
     joining = 1 + config.split * height * width / 18e3 if config.split > 1 else 0
     crowding = 0.45 * shared / target.shared_bytes * together * min(share, 1) + 0.25 * min(share, 2)
-    return (busy**1.4 + latency**1.4) ** (1 / 1.4) + joining + crowding
+    # Splitting and unrolling are for few blocks, and only a tiling from another size has them with many.
+    misfit = config.split * config.unroll > 1 and not problem.has_few_blocks(height, width, config.split, target)
+    return ((busy**1.4 + latency**1.4) ** (1 / 1.4) + joining + crowding) * (2 if misfit else 1)
