@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import graphferry as gf
-from benchmarks.models import MODELS, PaddleModel, fixed_shapes, materialise
+from benchmarks.models import MODELS, Arrays, PaddleModel, export_for_any_batch, fixed_shapes, materialise
 from benchmarks.sides import time_calls
 
 FRESH_PROCESS = """
@@ -35,6 +35,7 @@ if source:
 print(json.dumps([seconds, imported, hashlib.sha256(output).hexdigest()]))
 """
 COMPARED_SIZES = [(640, 640), (1088, 1920)]
+COMPARED_BATCHES = [5, 20]
 
 
 def building_and_loading(name: str, work: Path) -> None:
@@ -51,9 +52,15 @@ def building_and_loading(name: str, work: Path) -> None:
     )
 
 
-def _replay(engine: gf.Engine, image: np.ndarray) -> float:
-    x = torch.from_numpy(image).cuda()
-    return time_calls(lambda: engine(x), "cuda")["us"]
+def _replay(engine: gf.Engine, inputs: Arrays) -> float:
+    tensors = {name: torch.from_numpy(x).cuda() for name, x in inputs.items()}
+    return time_calls(lambda: engine.run(tensors), "cuda")["us"]
+
+
+def _against_static(engine: gf.Engine, source: Path, inputs: Arrays, label: str) -> None:
+    with gf.compile(source, "cuda", "fp16", inputs, fixed_shapes(inputs)) as static:
+        free, fixed = (_replay(each, inputs) for each in (engine, static))
+    print(f"{label}: dynamic {free:.0f} us, static {fixed:.0f} us, {free / fixed:.2f}x", flush=True)
 
 
 def _seconds(engine: gf.Engine, x: torch.Tensor) -> float:
@@ -86,23 +93,33 @@ def dynamic() -> None:
     with gf.compile(source, "cuda", "fp16", example) as engine:
         unseen_sizes(engine)
         for size in COMPARED_SIZES:
-            inputs = PaddleModel("ppocrv4_det", size).inputs(1)
-            with gf.compile(source, "cuda", "fp16", inputs, fixed_shapes(inputs)) as static:
-                free, fixed = (_replay(each, *inputs.values()) for each in (engine, static))
-            print(f"{size}: dynamic {free:.0f} us, static {fixed:.0f} us, {free / fixed:.2f}x", flush=True)
+            _against_static(engine, source, PaddleModel("ppocrv4_det", size).inputs(1), str(size))
+
+
+def batches(work: Path) -> None:
+    for name in ("resnet50", "minilm"):
+        model = MODELS[name]
+        source = export_for_any_batch(model.module(1), model.inputs(1), work / f"{name}-any.onnx")
+        with gf.compile(source, "cuda", "fp16", model.inputs(1)) as engine:
+            for batch in COMPARED_BATCHES:
+                _against_static(engine, source, model.inputs(batch), f"{name}, batch {batch}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", default=["resnet50", "bert", "dynamic"], help="models to build and load, or dynamic"
-    )
+    everything = ["resnet50", "bert", "dynamic", "batches"]
+    parser.add_argument("parts", nargs="*", default=everything, help="models to build and load, dynamic, or batches")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="keeps exports between runs")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     torch.set_grad_enabled(False)
     for part in options.parts:
-        dynamic() if part == "dynamic" else building_and_loading(part, options.work)
+        if part == "dynamic":
+            dynamic()
+        elif part == "batches":
+            batches(options.work)
+        else:
+            building_and_loading(part, options.work)
 
 
 if __name__ == "__main__":

@@ -147,6 +147,16 @@ def expected_file(name: str, batch: int, work: Path) -> Path:
     return work / f"{name}-{batch}.npy"
 
 
+def export_for_any_batch(module: "nn.Module", inputs: Arrays, path: Path) -> Path:
+    import torch
+
+    names = {"input_names": list(inputs), "dynamic_axes": {name: {0: "rows"} for name in inputs}}
+    with warnings.catch_warnings(action="ignore"):
+        example = tuple(map(torch.from_numpy, inputs.values()))
+        torch.onnx.export(module, example, str(path), dynamo=False, opset_version=18, **names)
+    return path
+
+
 def materialise(name: str, batch: int, work: Path, device: str = "cpu") -> tuple[Path, Arrays, np.ndarray]:
     """The model's file, its inputs, and the float32 torch module's output for them. Made once for each `work`."""
     import torch

@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 import urllib.request
-import warnings
 from pathlib import Path
 from statistics import median
 
@@ -181,7 +180,7 @@ def batching(args, folder):
     from benchmarks.networks import SentenceEmbedding
 
     encoder, inputs = MODELS["minilm"].module(1), MODELS["minilm"].inputs(1)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with torch.no_grad():
         for answer, module in {"one embedding": SentenceEmbedding(encoder).eval(), "every token": encoder}.items():
             _batching(args, folder, answer, module, inputs)
 
@@ -189,11 +188,10 @@ def batching(args, folder):
 def _batching(args, folder, answer, module, inputs):
     import torch
 
-    model = folder / "minilm.onnx"
-    example = tuple(map(torch.from_numpy, inputs.values()))
-    names = {"input_names": list(inputs), "dynamic_axes": {name: {0: "rows"} for name in inputs}}
-    torch.onnx.export(module, example, str(model), dynamo=False, opset_version=18, **names)
-    want = module(*example).numpy()
+    from benchmarks.models import export_for_any_batch
+
+    model = export_for_any_batch(module, inputs, folder / "minilm.onnx")
+    want = module(*map(torch.from_numpy, inputs.values())).numpy()
     np.savez(folder / "inputs.npz", **inputs)
     options = [f"--input={folder / 'inputs.npz'}", f"--precision={args.precision}"]
     with (

@@ -1,10 +1,12 @@
 """The two sides of a comparison. Each prepares beside the others, and is then measured while all of them wait."""
 
 import copy
+import itertools
 import os
 import statistics
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -61,11 +63,19 @@ class Ours:
         with self.engine as engine:
             first = self._output(engine)
             row = time_calls(lambda: engine.run(self.inputs), self.settings.device) | self._check(engine, first)
+            if self.settings.device == "cuda":
+                row["host_us"] = self._host_time(engine)
             if self.backend == "cuda":
                 row["memory"] = engine.memory + first.nbytes  # The peer's peak holds its output too.
                 if self.settings.profiles:
                     self._write_profile(engine, self.settings.profiles / f"{self.case}.txt")
         return row | {"device": device_name(self.settings.device)}
+
+    def _host_time(self, engine: "gf.Engine") -> float:
+        """At its dearest: every input and output has another address than in the call before."""
+        inputs = itertools.cycle([self.inputs, {name: x.clone() for name, x in self.inputs.items()}])
+        latest: deque[object] = deque(maxlen=1)
+        return time_calls(lambda: latest.append(engine.run(next(inputs))), "cuda")["host_us"]
 
     def _output(self, engine: "gf.Engine") -> np.ndarray:
         (output,) = engine.run(self.inputs).values()

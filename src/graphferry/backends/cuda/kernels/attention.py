@@ -33,12 +33,14 @@ class Attention(Kernel):
             return [Config((min(queries, 64), min(keys, 32)))]
         head = power_of_two(max(now(self.q.shape[-1]), now(self.v.shape[-1]), 16))
         busy = now(integers.product(self.shape[:-1])) > 64 * target.processors
-        if self.precision != "fp16":
-            tiles = [(64, 32, 4), (128, 32, 8), (64, 64, 4)] if busy else [(32, 128, 4), (16, 128, 4), (64, 64, 4)]
+        if self.precision != "fp16" and head > 32:
+            tiles = [(32, 128, 4), (128, 32, 8) if busy else (16, 128, 4), (64, 64, 4), *[(64, 32, 4)] * busy]
+        elif self.precision != "fp16":
+            tiles = [(64, 64, 4), (128, 32, 8), (64, 32, 4)] if busy else [(16, 128, 4), (32, 128, 4), (64, 64, 4)]
         elif keys > 256:
             tiles = [(64, 128, 4), (128, 64, 8), (64, 64, 4), (128, 64, 4), (128, 128, 8), (32, 128, 4)]
         elif busy:
-            tiles = [(128, 32, 4), (64, 64, 4), (128, 64, 8), (64, 32, 4), (128, 64, 4)]
+            tiles = [(64, 64, 4), (128, 32, 4), (128, 64, 8), (64, 32, 4), (128, 64, 4)]
         else:
             tiles = [(64, 256, 4), (64, 64, 4), (32, 256, 2), (64, 128, 4), (16, 256, 4)]
         widest = max(16, (1 << 16) // (head * self.q.dtype.itemsize * (1 if keys <= 128 else 2)))
