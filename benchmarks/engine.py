@@ -1,6 +1,7 @@
 """What an engine costs besides its kernels: a cold build, loading a saved one, and sizes that it wasn't built for."""
 
 import argparse
+import gc
 import itertools
 import json
 import os
@@ -79,6 +80,7 @@ def _megabytes() -> str:
 def unseen_sizes(engine: gf.Engine) -> None:
     sizes = np.random.default_rng(0).permutation(list(itertools.product(range(32, 1056, 32), repeat=2)))[:1000]
     pixels, extra = torch.rand(3 << 20, device="cuda"), []
+    full_collections = gc.get_stats()[2]["collections"]
     for count, (height, width) in enumerate(sizes, 1):
         x = pixels[: 3 * height * width].view(1, 3, height, width)
         extra.append((_seconds(engine, x) - _seconds(engine, x)) * 1e3)
@@ -86,6 +88,7 @@ def unseen_sizes(engine: gf.Engine) -> None:
             print(f"after {count} sizes: {_megabytes()}, {engine.compiles} compile", flush=True)
     median, rare, most = np.percentile(extra, [50, 99, 100])
     print(f"extra ms at an unseen size: median {median:.1f}, 99th percentile {rare:.1f}, most {most:.1f}", flush=True)
+    print(f"full collections of Python's garbage meanwhile: {gc.get_stats()[2]['collections'] - full_collections}")
 
 
 def dynamic() -> None:

@@ -29,7 +29,7 @@ from graphferry.serving.independence import check_rows
 Handler = Callable[[Request], Awaitable[Response]]
 
 BODY_SECONDS = 60  # A client that stalls gives its place in the queue back.
-_LOCAL_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
+_LOCAL_HOST = re.compile(rb"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,8 @@ async def _refusal(_: object, error: Exception) -> Response:
     return JSONResponse({"error": "the server failed; its log says why"}, 500)
 
 
-def _headers(scope: Scope) -> dict[str, str]:
-    return {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+def _headers(scope: Scope) -> dict[bytes, bytes]:
+    return dict(reversed(scope["headers"]))
 
 
 class _Stalls:
@@ -162,13 +162,13 @@ class _Service:
         )
         self._batcher = Batcher(engine, settings.max_batch, batches.observe)
 
-    def _admit(self, scope: Scope, headers: dict[str, str]) -> None:
+    def _admit(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
         name, token, given = self._settings.name, self._settings.token, scope.get("path_params")
         if token is not None:
-            scheme, _, shown = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(shown.strip().encode(), token.encode()):
+            scheme, _, shown = headers.get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(shown.strip(), token.encode()):
                 raise HTTPException(401, "the bearer token is missing or wrong", {"WWW-Authenticate": "Bearer"})
-        elif self._settings.local and not _LOCAL_HOST.fullmatch(headers.get("host", "localhost")):
+        elif self._settings.local and not _LOCAL_HOST.fullmatch(headers.get(b"host", b"localhost")):
             # A web page reaches loopback by pointing a name of its own there.
             raise HTTPException(403, "without a token, the Host header must be localhost or an IP address")
         if given and (given.get("model", name), given.get("version", "1")) != (name, "1"):
@@ -198,11 +198,11 @@ class _Service:
         kind = b"application/json" if json_length is None else b"application/octet-stream"
         fields = [(b"content-length", b"%d" % len(body)), (b"content-type", kind)]
         if json_length is not None:
-            fields.append((protocol.JSON_LENGTH.encode(), b"%d" % json_length))
+            fields.append((protocol.JSON_LENGTH, b"%d" % json_length))
         await send({"type": "http.response.start", "status": 200, "headers": fields})
         await send({"type": "http.response.body", "body": body})
 
-    async def _infer(self, headers: dict[str, str], receive: Receive) -> tuple[bytes, int | None]:
+    async def _infer(self, headers: dict[bytes, bytes], receive: Receive) -> tuple[bytes, int | None]:
         # A request counts from before its body is read, which bounds the memory that bodies take.
         if self._accepted >= self._settings.max_queue:
             raise HTTPException(503, f"the queue is full, with {self._accepted} request(s)", {"Retry-After": "1"})
@@ -217,10 +217,10 @@ class _Service:
             self._accepted -= 1
         return protocol.encode(self._settings.name, asked, outputs)
 
-    async def _body(self, headers: dict[str, str], receive: Receive) -> bytes:
-        if headers.get("content-encoding", "identity") != "identity":
+    async def _body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
+        if headers.get(b"content-encoding", b"identity") != b"identity":
             raise HTTPException(415, "compressed requests are not supported")
-        limit, declared = self._settings.max_request_mb << 20, int(headers.get("content-length", 0))
+        limit, declared = self._settings.max_request_mb << 20, int(headers.get(b"content-length", 0))
         chunks, size, more = [], 0, True
         try:
             with self._stalls:

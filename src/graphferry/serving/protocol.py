@@ -15,7 +15,7 @@ from graphferry.errors import InputError
 from graphferry.examples import Arrays, Ranges, check_example
 from graphferry.signature import TensorSpec
 
-JSON_LENGTH = "inference-header-content-length"
+JSON_LENGTH = b"inference-header-content-length"
 
 _DATATYPES: dict[np.dtype[Any], str] = {
     np.dtype(bool): "BOOL",
@@ -97,12 +97,12 @@ class Decoder:
         # Before binary tensors, a client sends the same few headers again and again. Each is read and checked once.
         self._usual: dict[tuple[bytes, int], tuple[list[_Place], dict[str, bool], str | None]] = {}
 
-    def decode(self, body: bytes, json_length: str | None) -> Inference:
+    def decode(self, body: bytes, json_length: bytes | None) -> Inference:
         """`json_length` is the header that says where the JSON ends and binary tensors begin."""
         try:
             end = len(body) if json_length is None else int(json_length)
             if not 0 <= end <= len(body):
-                raise ValueError(f"{JSON_LENGTH} is {end}, and the body has {len(body)} bytes")
+                raise ValueError(f"{JSON_LENGTH.decode()} is {end}, and the body has {len(body)} bytes")
             if end < 1024 and (usual := self._usual.get((body[:end], len(body)))):
                 arrays = {name: np.ndarray(shape, dtype, body, start).copy() for name, shape, dtype, start in usual[0]}
                 return Inference(arrays, usual[1], usual[2])

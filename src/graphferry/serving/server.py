@@ -1,17 +1,54 @@
 """Serves an application from this process, with uvicorn."""
 
+import asyncio
 import gc
 import ipaddress
 import signal
 import socket
 from collections.abc import Callable
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from graphferry.errors import InputError
 
 _IDLE_SECONDS = 75  # Longer than load balancers keep a connection, so that they close it first.
+
+
+class _Gathering:
+    """A transport whose writes in one turn of the event loop leave together.
+
+    Uvicorn writes a response's head and its body apart, and each packet wakes the client.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._loop, self._parts = transport, asyncio.get_running_loop(), list[bytes]()
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if data:
+            if not self._parts:
+                self._loop.call_soon(self._flush)
+            self._parts.append(data)
+
+    def _flush(self) -> None:
+        parts, self._parts = self._parts, []
+        if parts and not self.is_closing():
+            self._transport.writelines(parts)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+
+class _Protocol(HttpToolsProtocol):
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(cast(asyncio.Transport, _Gathering(transport)))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -32,7 +69,7 @@ def run(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]) 
     """Gives `announce` the URL. Returns after SIGTERM or SIGINT, once every accepted request has its answer."""
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=_Protocol,
         ws="none",
         lifespan="off",
         log_level="warning",
@@ -45,6 +82,7 @@ def run(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]) 
     for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn passes the signal on when it has finished.
         signal.signal(number, server.handle_exit)
     gc.freeze()  # Otherwise a full collection walks the model's graph in the middle of a request.
+    gc.set_threshold(20_000)  # Young collections would mostly walk the requests in flight.
     host, port = listener.getsockname()[:2]
     announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
     server.run([listener])

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import statistics
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -67,35 +67,39 @@ class Single:
 
 
 class Graph:
-    """Kernels in a chain. From sm_90 on, each may start while the one before still runs, up to its own wait."""
+    """Kernels in a chain. From sm_90 on, each may start while the one before still runs, up to its own wait.
 
-    def __init__(self, device: "Gpu", calls: Sequence[Call]) -> None:
+    Only the calls that will be `patched` keep their objects, as many of those bring on Python's full collections.
+    """
+
+    def __init__(self, device: "Gpu", calls: Sequence[Call], patched: Container[int] = ()) -> None:
         self._binaries = [call.binary for call in calls]  # Their code stays loaded for as long as they live.
-        self._graph, self._nodes, self._parameters = check(cu.cuGraphCreate(0)), [], []
-        for call in calls:
+        self._graph, self._parameters, nodes = check(cu.cuGraphCreate(0)), {}, []
+        for number, call in enumerate(calls):
             binary, (values, pointers) = call.binary, _packed(call)
             node = cu.CUDA_KERNEL_NODE_PARAMS()
             node.func, node.sharedMemBytes = device.function(binary), binary.shared_bytes
             node.gridDimX, node.gridDimY, node.gridDimZ = call.blocks, 1, 1
             node.blockDimX, node.blockDimY, node.blockDimZ = binary.threads, 1, 1
             node.kernelParams = ctypes.addressof(pointers)
-            self._nodes.append(check(cu.cuGraphAddKernelNode(self._graph, None, 0, node)))
-            self._parameters.append((node, values, pointers))
+            nodes.append(check(cu.cuGraphAddKernelNode(self._graph, None, 0, node)))
+            if number in patched:
+                self._parameters[number] = nodes[-1], node, values, pointers
         if (edges := len(calls) - 1) > 0:
             edge = cu.CUgraphEdgeData()
             if device.target.dependent_launch:
                 edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
                 edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-            check(cu.cuGraphAddDependencies(self._graph, self._nodes[:-1], self._nodes[1:], [edge] * edges, edges))
+            check(cu.cuGraphAddDependencies(self._graph, nodes[:-1], nodes[1:], [edge] * edges, edges))
         self._executable = check(cu.cuGraphInstantiate(self._graph, 0))
         device.release_with(self, cu.cuGraphExecDestroy, self._executable)
         device.release_with(self, cu.cuGraphDestroy, self._graph)
 
     def patch(self, call: int, argument: int, value: int) -> None:
         """Changes an argument for later launches."""
-        node, values, _ = self._parameters[call]
+        handle, node, values, _ = self._parameters[call]
         values[argument] = value
-        check(cu.cuGraphExecKernelNodeSetParams(self._executable, self._nodes[call], node))
+        check(cu.cuGraphExecKernelNodeSetParams(self._executable, handle, node))
 
     def launch(self, stream: int) -> None:
         check(cu.cuGraphLaunch(self._executable, stream))
@@ -173,8 +177,8 @@ class Gpu:
         """False after an error too, which `wait` then raises."""
         return cu.cuStreamQuery(stream)[0] == cu.CUresult.CUDA_ERROR_NOT_READY
 
-    def record(self, calls: Sequence[Call]) -> Graph | Single:
-        return Single(self, *calls) if len(calls) == 1 else Graph(self, calls)
+    def record(self, calls: Sequence[Call], patched: Container[int]) -> Graph | Single:
+        return Single(self, *calls) if len(calls) == 1 else Graph(self, calls, patched)
 
     def time(self, entrants: Sequence[Sequence[Call]], rounds: int = 3) -> list[float]:
         """Median microseconds for each list of calls, as one graph. They take turns, because clocks drift."""

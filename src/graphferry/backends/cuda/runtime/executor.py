@@ -207,7 +207,8 @@ class Executor:
             for argument, slot in enumerate(launch.pointers):
                 uses.get((plan.memory[slot].kind, plan.memory[slot].where), []).append((number, argument))
         self.device.load(plan.binaries.values())  # Those for other sizes too, so that no later call waits for them.
-        graph = self.device.record([call(launch) for launch in launches])
+        patched = {number for found in uses.values() for number, _ in found}
+        graph = self.device.record([call(launch) for launch in launches], patched)
         return Bound(plan, sizes, _layouts(plan, sizes), graph, [0] * len(uses), list(uses.values()))
 
     def run(

@@ -103,7 +103,7 @@ class Interpreter:
     def is_busy(self, stream: int) -> bool:
         return False
 
-    def record(self, calls: Sequence[Call]) -> Graph:
+    def record(self, calls: Sequence[Call], patched: object = ()) -> Graph:
         return Graph(calls)
 
     def time(self, entrants: Sequence[Sequence[Call]], rounds: int = 1) -> list[float]:
