@@ -8,7 +8,9 @@ import pytest
 from onnx_graphs import assert_same, dense, f32, ours, parse, saved, stock
 
 import graphferry as gf
+from graphferry.backends.onnxruntime import StockSession
 from graphferry.writers import onnx as writer
+from graphferry.writers import wire
 
 X = f32(3, 4)
 
@@ -25,6 +27,21 @@ def test_nothing_tells_where_the_source_was_made(tmp_path):
     gf.load(proto).save(tmp_path / "m.onnx")
     assert b"someone" not in (tmp_path / "m.onnx").read_bytes()
     assert [entry.key for entry in onnx.load(tmp_path / "m.onnx").metadata_props] == ["names"]
+
+
+@pytest.mark.parametrize("side_file", [False, True])
+def test_a_lean_session_runs_the_files_own_weights(tmp_path, side_file):
+    graph = "(float[N, 64] x) => (float[N, 64] y) { h = MatMul(x, w) s = Add(h, b) y = MatMul(s, v) }"
+    proto, path, x = parse(graph, w=f32(64, 64), b=f32(64), v=f32(64, 64, seed=1)), tmp_path / "m.onnx", f32(3, 64)
+    want = stock(proto, x)
+    onnx.save(proto, path, save_as_external_data=side_file)
+    assert_same([StockSession(str(path), lean=True).run({"x": x})["y"]], want)
+    if not side_file:
+        model, weights = wire.weights_apart(path)
+        assert len(model) < 1000 and [name for name, _ in weights.values()] == ["w", "v"]
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(gf.BackendError, match="cannot load"):
+        StockSession(str(path), lean=True)
 
 
 def test_node_names_are_unique_and_the_model_is_unchanged(tmp_path):

@@ -4,18 +4,22 @@ import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass, NameFixPass, OutputFixPass
 
 from graphferry import opsets
 from graphferry.backends.numpy_kernels import Segments
 from graphferry.errors import BackendError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, clone, composites, custom, nans, op_name, subgraphs
+from graphferry.writers import wire
 from graphferry.writers.onnx import large_weights, raw_bytes, refer_outside, standardize
 
 _MOST_BUFFER_BYTES = 2**31  # A larger tensor is taken only as an OrtValue, which can't hold packed types.
@@ -155,12 +159,20 @@ class Runner:
 class StockSession:
     """An ONNX file as ONNX Runtime alone reads it, with none of graphferry's changes."""
 
-    def __init__(self, model: bytes | str, threads: int | None = None, lean: bool = False) -> None:
-        self._session = open_session(model, threads, lean=lean)
+    def __init__(self, model: str, threads: int | None = None, lean: bool = False) -> None:
+        self._session = (lean and _without_copies(Path(model), threads)) or open_session(model, threads, lean=lean)
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return dict(zip(self._outputs, _run(self._session, self._outputs, inputs), strict=True))
+
+
+def _without_copies(path: Path, threads: int | None) -> Any:
+    """ONNX Runtime would hold a file's own weights twice. None if that fails, so that it judges the file itself."""
+    with suppress(ValueError, DecodeError, BackendError):
+        model, weights = wire.weights_apart(path)
+        return weights and open_session(model, threads, weights, lean=True)
+    return None
 
 
 def _run(session: Any, outputs: Sequence[str | None], inputs: dict[Any, np.ndarray]) -> list[np.ndarray]:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphferry.graph.copying import clone as clone
+
 OPSET = 21
 IR_VERSION = 10
 DOMAIN = "graphferry"
@@ -39,8 +41,3 @@ def op_name(node: ir.Node) -> str:
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     """The node's branches or body."""
     return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-
-
-def clone(model: ir.Model) -> ir.Model:
-    """A copy that can be changed freely. Weights are shared, not copied."""
-    return model.clone()

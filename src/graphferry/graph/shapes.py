@@ -67,15 +67,16 @@ def infer_node(node: ir.Node) -> None:
 
 def _infer_graph(graph: ir.Graph) -> None:
     for value in graph.initializers.values():
-        if value.const_value is not None and not value.is_graph_input():
-            value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape.numpy())
+        tensor = None if value.is_graph_input() else value.const_value
+        if tensor is not None and (value.dtype, value.shape) != (tensor.dtype, tensor.shape):
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     for node in graph:
         infer_node(node)
 
 
 def _record(value: ir.Value, kind: ir.TypeProtocol | None, sizes: Sequence[Any] | None) -> None:
     """A type that can't be worked out stays as declared, since runtimes check types. They don't check shapes."""
-    if kind is not None:
+    if kind is not None and kind != value.type:
         value.type = ir.TensorType(kind.dtype) if isinstance(kind, ir.TensorType) else kind  # Types are mutable.
     if sizes is None or not isinstance(value.type, ir.TensorType):
         value.shape = None

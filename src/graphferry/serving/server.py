@@ -82,7 +82,6 @@ def run(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]) 
     for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn passes the signal on when it has finished.
         signal.signal(number, server.handle_exit)
     gc.freeze()  # Otherwise a full collection walks the model's graph in the middle of a request.
-    gc.set_threshold(20_000)  # Young collections would mostly walk the requests in flight.
     host, port = listener.getsockname()[:2]
     announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
     server.run([listener])

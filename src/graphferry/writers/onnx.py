@@ -15,11 +15,11 @@ from graphferry import files, opsets
 from graphferry.errors import InputError, UnsupportedError
 from graphferry.graph import OPSET, clone, composites, custom, shapes
 from graphferry.opsets import constants
-from graphferry.writers import pooling
+from graphferry.writers import pooling, wire
+from graphferry.writers.wire import SMALL_BYTES
 
 # Protobuf ends at 2 GB. Past this much weight, a side file takes it.
 MAX_INLINE_BYTES = 1_800_000_000
-_SMALL_BYTES = 4096  # Shape inference reads small tensors, so they always stay in the model.
 _ALIGNMENT = 4096
 _PATH = re.compile(r"""(^|[\s"'=(])(~?/[\w.-]+/|[A-Za-z]:[\\/]\w)|File ".*", line""")
 
@@ -40,16 +40,13 @@ def standardize(model: ir.Model, opset: int | None = None) -> ir.Model:
     NameFixPass()(model)
 
     for graph in model.graphs():
-        values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
-        for item in (graph, *graph, *values):
-            item.doc_string = None
-            item.metadata_props.clear()
-        for attribute in (attribute for node in graph for attribute in node.attributes.values()):
-            attribute.doc_string = None
+        for node in graph:
+            for attribute in node.attributes.values():
+                attribute.doc_string = None
+            for value in node.outputs:
+                if not value.is_graph_output():
+                    value.type = value.shape = None
         graph.name = "main" if graph is model.graph else "body"
-        for value in values:
-            if value.producer() and not value.is_graph_output():
-                value.type = value.shape = None
     imports = {node.domain: model.opset_imports[node.domain] for node in model.graph.all_nodes()} | {"": opset}
     model.opset_imports.clear()
     model.opset_imports.update(imports)
@@ -77,7 +74,7 @@ def infer_with_independent_sizes(model: ir.Model) -> None:
 def large_weights(graphs: Iterable[ir.Graph]) -> list[tuple[ir.Value, ir.TensorProtocol]]:
     """The initializers that are worth keeping outside the protobuf."""
     pairs = [(value, value.const_value) for graph in graphs for value in graph.initializers.values()]
-    return [(v, t) for v, t in pairs if t is not None and t.dtype != ir.DataType.STRING and t.nbytes > _SMALL_BYTES]
+    return [(v, t) for v, t in pairs if t is not None and t.dtype != ir.DataType.STRING and t.nbytes > SMALL_BYTES]
 
 
 def refer_outside(value: ir.Value, location: str, offset: int) -> None:
@@ -118,22 +115,26 @@ def _stream(model: ir.Model, weights: list[tuple[ir.Value, ir.TensorProtocol]], 
     for value, tensor in weights:
         del model.graph.initializers[value.name or ""]
         head = onnx.TensorProto(name=value.name, data_type=int(tensor.dtype), dims=tensor.shape.numpy())
-        inner = head.SerializeToString() + _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
-        heads.append(_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(inner) + tensor.nbytes) + inner)
+        inner = head.SerializeToString() + wire.opening(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
+        heads.append(wire.opening(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(inner) + tensor.nbytes) + inner)
+    graph = bytearray()
+    for node in model.graph:  # One by one, which takes a fraction of the memory.
+        graph += wire.field(onnx.GraphProto.NODE_FIELD_NUMBER, ir.serde.serialize_node(node))
+    for value in model.graph.initializers.values():
+        assert value.const_value is not None
+        small = ir.serde.serialize_tensor(value.const_value)
+        small.name = value.name or ""
+        graph += wire.field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, small)
+    model.graph.remove(list(model.graph))
+    model.graph.initializers.clear()
     proto = ir.to_proto(model)
-    graph = proto.graph.SerializeToString()
+    graph += proto.graph.SerializeToString()
     proto.ClearField("graph")
     size = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for _, tensor in weights)
-    start = proto.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size)
+    start = proto.SerializeToString() + wire.opening(onnx.ModelProto.GRAPH_FIELD_NUMBER, size)
     if len(start) + size > onnx.checker.MAXIMUM_PROTOBUF:
         raise InputError("cannot write ONNX: apart from its large weights, the model is past protobuf's 2 GB")
     file.write(start + graph)
     for opening, (_, tensor) in zip(heads, weights, strict=True):
         file.write(opening)
         file.write(raw_bytes(tensor).data)
-
-
-def _field(number: int, length: int) -> bytes:
-    """What precedes `length` bytes of a protobuf field whose number is under 16."""
-    digits = [length >> shift & 127 for shift in range(0, length.bit_length() or 1, 7)]
-    return bytes([number << 3 | 2, *(digit | 128 for digit in digits[:-1]), digits[-1]])

@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from functools import partial
 from operator import index
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,21 @@ _ONLY_STATE_IN_PLACE = ("batch_norm_", "rnn_", "quantize_linear_", "abs_max_", "
 
 def parse(path: Path) -> Program:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes(), object_hook=partial(_typed, {}))
         program = Program(Block([]), {}, [], [], {}, {}, (3, max(document["base_code"]["version"] - 1, 0)), True)
         program.block = _Parser(program).root(document["program"]["regions"][0]["blocks"][0])
     except (LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise damaged(path, "is cut off, damaged or not a Paddle inference model") from error
     return program
+
+
+def _typed(known: dict[Declared, Declared], item: dict[str, Any]) -> Any:
+    """Turns a tensor's type into a shared `Declared` as it is read, since types are most of the document."""
+    if not str(item.get("#")).endswith(("t_dtensor", "t_dtensor_array")):
+        return item
+    element, dims = item["D"][:2]
+    declared = Declared(DTYPES.get(element["#"].removeprefix("0.t_")), tuple(array("q", dims)))
+    return known.setdefault(declared, declared)
 
 
 class _Parser:
@@ -74,11 +84,9 @@ class _Parser:
             self.program.weights[name] = self.program.declared[value]
             self.program.weight_names[value] = name
 
-    def declare(self, value: int, kind: dict[str, Any]) -> int:
-        if kind["#"].endswith(("t_dtensor", "t_dtensor_array")):
-            element, dims = kind["D"][:2]
-            dtype = DTYPES.get(element["#"].removeprefix("0.t_"))
-            self.program.declared[value] = Declared(dtype, tuple(array("q", dims)))
+    def declare(self, value: int, kind: object) -> int:
+        if isinstance(kind, Declared):
+            self.program.declared[value] = kind
         return index(value)
 
 

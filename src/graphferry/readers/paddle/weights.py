@@ -51,7 +51,9 @@ def _records(path: Path, wanted: dict[str, list[Declared]]) -> dict[str, np.ndar
             arrays = {}
             for name, dtype, dims, offset in list(_layout(path, file, wanted)):
                 file.seek(offset)
-                arrays[name] = np.fromfile(file, dtype, math.prod(dims)).reshape(dims)
+                arrays[name] = np.empty(dims, dtype)
+                if file.readinto(arrays[name].reshape(-1).view(np.uint8).data) != arrays[name].nbytes:
+                    raise damaged(path, f"is cut off: it ends inside tensor '{name}'")
             return arrays
     except OSError as error:
         raise ModelError(printable(f"cannot read {path}: {error.strerror}")) from error
