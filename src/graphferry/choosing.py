@@ -1,5 +1,6 @@
 """Builds a program for the CPU. For `auto`, it times the installed backends and keeps the fastest."""
 
+import math
 import time
 import warnings
 from typing import Any
@@ -15,6 +16,7 @@ from graphferry.program import Program
 BUILDERS = {"onnxruntime": assembling.on_cpu, "openvino": assembling.on_openvino, "mnn": assembling.on_mnn}
 SHORTEST_RACED = 3e-4  # seconds; on less, OpenVINO's cost for each call outweighs any gain
 _MOST_SEGMENTS = 5
+_MOST_ROUNDS, _CLEAR_LEAD = 4, 0.2
 _FEWEST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 10, 0.15, 0.5
 
 
@@ -41,8 +43,7 @@ def _faster_than(program: Program, model: Model, threads: int | None) -> Program
         else:
             example, wanted = model.example, run(model.example)
         inputs = list(example.values())
-        best = _seconds(program, inputs)
-        if best < SHORTEST_RACED:
+        if _seconds(program, inputs) < SHORTEST_RACED:
             return None
         tuned, parts = assembling.openvino_parts(model.graph)
         if len(parts) > _MOST_SEGMENTS:
@@ -59,10 +60,20 @@ def _faster_than(program: Program, model: Model, threads: int | None) -> Program
     runners = [step.runner for step in rival.steps if step.segment.backend == "openvino"]
     for runner in runners:
         runner.checking = False  # On an input that says nothing, each timed call would run on both backends.
-    faster = _seconds(rival, inputs) < best
+    faster = _wins(rival, program, inputs)
     for runner in runners:
         runner.checking = runner.skips_new_sizes = True
     return rival if faster else None
+
+
+def _wins(rival: Program, program: Program, inputs: list[Any]) -> bool:
+    """They take turns until one is clearly ahead, as a machine's speed drifts by more than they may differ."""
+    lead = 0.0
+    for _ in range(_MOST_ROUNDS):
+        lead += math.log(_seconds(program, inputs) / _seconds(rival, inputs))
+        if abs(lead) > _CLEAR_LEAD:
+            break
+    return lead > 0
 
 
 def _seconds(program: Program, inputs: list[Any]) -> float:
