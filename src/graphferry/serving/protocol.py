@@ -114,9 +114,8 @@ class Decoder:
         if end < 1024 and all(map(_is_raw, header["inputs"])):
             if len(self._usual) >= _MOST_REMEMBERED:
                 self._usual.clear()
-            starts = dict(
-                zip(given, itertools.accumulate((x.nbytes for x in given.values()), initial=end), strict=False)
-            )
+            edges = itertools.accumulate((x.nbytes for x in given.values()), initial=end)
+            starts = dict(zip(given, edges, strict=False))
             places = [(name, x.shape, x.dtype, starts[name]) for name, x in request.inputs.items()]
             self._usual[body[:end], len(body)] = places, wanted, request.id
         return request
