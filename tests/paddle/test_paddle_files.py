@@ -198,3 +198,12 @@ def test_a_checked_conversion_holds_one_copy_of_the_weights(tmp_path):
     printed = subprocess.check_output(command, text=True)
     assert re.search(r"result +passed", printed)
     assert int(re.search(r"VmHWM:\s+(\d+) kB", printed)[1]) * 1024 < 1.5 * 72 * 4 * 1024**2 + 200e6
+
+
+@pytest.mark.parametrize("kind", [None, [], {}, {"#": 3}])
+def test_a_result_without_a_type_is_damage(kind, tmp_path):
+    program = Pir()
+    y = program.op("tanh", program.op("data", name="x"))
+    program.ops[-1]["O"][0]["TT"] = kind
+    with pytest.raises(gf.Error, match="damaged"):
+        gf.load(program.save(tmp_path, y))

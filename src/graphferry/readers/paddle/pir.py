@@ -84,9 +84,11 @@ class _Parser:
             self.program.weights[name] = self.program.declared[value]
             self.program.weight_names[value] = name
 
-    def declare(self, value: int, kind: object) -> int:
+    def declare(self, value: int, kind: Any) -> int:
         if isinstance(kind, Declared):
             self.program.declared[value] = kind
+        elif not isinstance(kind["#"], str):
+            raise TypeError("a type has no name")
         return index(value)
 
 
