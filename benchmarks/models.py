@@ -67,13 +67,7 @@ class TorchModel:
         return stem.with_suffix(".onnx")
 
     def export(self, module: "nn.Module", inputs: Arrays, stem: Path) -> None:
-        import torch
-
-        # The tracing exporter takes seconds, where the one built on torch.export takes up to a minute.
-        with warnings.catch_warnings(action="ignore"):
-            example = tuple(map(torch.from_numpy, inputs.values()))
-            names = {"input_names": list(inputs), "output_names": ["output"]}
-            torch.onnx.export(module, example, str(self.source(stem)), dynamo=False, opset_version=18, **names)
+        _export(module, inputs, self.source(stem), output_names=["output"])
 
 
 @dataclass(frozen=True)
@@ -147,14 +141,18 @@ def expected_file(name: str, batch: int, work: Path) -> Path:
     return work / f"{name}-{batch}.npy"
 
 
-def export_for_any_batch(module: "nn.Module", inputs: Arrays, path: Path) -> Path:
+def _export(module: "nn.Module", inputs: Arrays, path: Path, **names: Any) -> Path:
     import torch
 
-    names = {"input_names": list(inputs), "dynamic_axes": {name: {0: "rows"} for name in inputs}}
+    # The tracing exporter takes seconds, where the one built on torch.export takes up to a minute.
     with warnings.catch_warnings(action="ignore"):
         example = tuple(map(torch.from_numpy, inputs.values()))
-        torch.onnx.export(module, example, str(path), dynamo=False, opset_version=18, **names)
+        torch.onnx.export(module, example, str(path), dynamo=False, opset_version=18, input_names=list(inputs), **names)
     return path
+
+
+def export_for_any_batch(module: "nn.Module", inputs: Arrays, path: Path) -> Path:
+    return _export(module, inputs, path, dynamic_axes={name: {0: "rows"} for name in inputs})
 
 
 def materialise(name: str, batch: int, work: Path, device: str = "cpu") -> tuple[Path, Arrays, np.ndarray]:

@@ -47,7 +47,7 @@ def check_candidates(case, precision, target, monkeypatch, select=list):
 
     tried, most = 0, 1
 
-    def one_each(kernel, now, *_, **__):
+    def one_each(kernel, now, _):
         nonlocal most
         configs = select(kernel.configs(now, target))
         most = max(most, len(configs))

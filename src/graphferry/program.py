@@ -56,7 +56,7 @@ class Program:
     @property
     def lone_executor(self) -> Any:
         """The cuda backend's runner if it is the only one, and otherwise None."""
-        return self.executors[0] if len(self.steps) == len(self.executors) == 1 else None
+        return self.steps[0].runner if len(self.steps) == 1 and self.steps[0].segment.backend == "cuda" else None
 
     def release_staging(self) -> None:
         for executor in self.executors:
@@ -65,12 +65,10 @@ class Program:
     def run(
         self, inputs: Sequence[Any], caller: Caller | None = None, out: Sequence[GpuArray | None] = ()
     ) -> list[Any]:
-        if len(self.steps) == 1:
-            (step,) = self.steps
-            if step.segment.backend == "cuda":
-                return step.runner.run(inputs, caller, out)
-            if caller is None:
-                return step.runner.run(inputs)
+        if (executor := self.lone_executor) is not None:
+            return executor.run(inputs, caller, out)
+        if len(self.steps) == 1 and caller is None:
+            return self.steps[0].runner.run(inputs)
         values = self.values(inputs, caller)
         return [values[number] for number in self.outputs]
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphferry.errors import BackendError, UnsupportedError, printable
-from graphferry.graph import constant, custom, op_name
+from graphferry.graph import clone, constant, custom, op_name
 from graphferry.partition import as_model, partition
 from graphferry.registry import Decline
 
@@ -17,7 +17,7 @@ class Segments:
         if nested := [node for node in custom.uses(model) if node.graph is not model.graph]:
             reason = "in a branch or a loop, a custom op must be defined by a decomposition"
             raise UnsupportedError("run", [(node.name or "", custom.of(node)[0].name, reason) for node in nested])
-        self._graph = (model := model.clone()).graph
+        self._graph = (model := clone(model)).graph
         parts = partition(model.graph, _check)
         self._steps = [(part, None if part.reasons else make_runner(as_model(model, part))) for part in parts]
 

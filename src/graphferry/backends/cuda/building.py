@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -117,8 +116,8 @@ def _grouped(generator: Generator) -> dict[str, Group]:
         launch = generator.launch(kernel, configs[0])
         own = [sizes.values[step] for step in (launch.blocks, *launch.sizes[: -2 if kernel.ahead else None])]
         if (key := f"{launch.binary} {own} {configs}") not in groups:
-            static, candidates = isinstance(kernel.extent(), int), partial(_configs, kernel, target=target)
-            groups[key] = Group([], configs, {} if static else tilings(kernel, sizes.now, target, candidates))
+            static = isinstance(kernel.extent(), int)
+            groups[key] = Group([], configs, {} if static else tilings(kernel, sizes.now, target))
         groups[key].positions.append(position)
         groups[key].launches.setdefault(configs[0], []).append(launch)
     return groups

@@ -1,7 +1,6 @@
 """Picks the few tilings that a kernel with dynamic sizes carries for other sizes than those it is tuned on."""
 
 import math
-from collections.abc import Callable
 
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target
 from graphferry.backends.cuda.symbolic.integers import Int, lowest
@@ -12,7 +11,7 @@ MOST_TILINGS = 6
 LEAST_GAIN = 0.6  # Each is a compile, and must save this much, summed in logarithms over the ladder.
 
 
-def tilings(kernel: Kernel, now: Now, target: Target, configs: Callable[[Now], list[Config]]) -> dict[float, Config]:
+def tilings(kernel: Kernel, now: Now, target: Target) -> dict[float, Config]:
     """By multiple of the sizes at hand. Any size takes the nearest multiple whose tiling serves it."""
 
     def scaled(scale: float) -> Now:
@@ -21,7 +20,7 @@ def tilings(kernel: Kernel, now: Now, target: Target, configs: Callable[[Now], l
 
         return size_then
 
-    seeds = [configs(scaled(scale)) for scale in SEEDS]
+    seeds = [kernel.configs(scaled(scale), target) for scale in SEEDS]
     always = next(config for config in seeds[0] if lowest(kernel.room(config)) >= 0)
     pool = list(dict.fromkeys([always, *(config for found in seeds for config in found[:3])]))
     by_scale = (kernel.estimates(pool, scaled(scale), target) for scale in LADDER)
