@@ -151,8 +151,9 @@ def _export(module: "nn.Module", inputs: Arrays, path: Path, **names: Any) -> Pa
     return path
 
 
-def export_for_any_batch(module: "nn.Module", inputs: Arrays, path: Path) -> Path:
-    return _export(module, inputs, path, dynamic_axes={name: {0: "rows"} for name in inputs})
+def export_for_any_batch(module: "nn.Module", inputs: Arrays, path: Path, tokens: bool = False) -> Path:
+    axes = {0: "rows", 1: "tokens"} if tokens else {0: "rows"}
+    return _export(module, inputs, path, dynamic_axes=dict.fromkeys(inputs, axes))
 
 
 def materialise(name: str, batch: int, work: Path, device: str = "cpu") -> tuple[Path, Arrays, np.ndarray]:

@@ -14,6 +14,7 @@ from test_ops import PRODUCT_CASES
 import graphferry as gf
 from graphferry.assembling import gpu_parts
 from graphferry.backends.cuda import building, cache, compiler
+from graphferry.backends.cuda.generating import Generator
 from graphferry.backends.cuda.runtime.plan import Target
 from graphferry.backends.cuda.tracing import trace
 
@@ -97,7 +98,7 @@ def test_every_candidate(case, precision, architecture):
     target = TARGETS[architecture]
     _, (part,) = gpu_parts(gf.load(case.model()).graph, precision)
     traced = trace(part, list(case.feeds()[0].values()), precision)
-    generator = building.Generator(traced, target)
+    generator = Generator(traced, target)
     for kernel in traced.kernels:
         keys = [generator.launch(kernel, config).binary for config in kernel.configs(traced.sizes.now, target)]
         binaries = compiler.compile_all([generator.sources[key] for key in keys])

@@ -1,100 +1,33 @@
 """From a trace to a plan: generates each kernel's candidates, compiles them, and has the tuner choose."""
 
-import itertools
+import contextlib
 import json
 import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from graphferry.backends.cuda import cache
+from graphferry.backends.cuda import cache, scaling
 from graphferry.backends.cuda.compiler import Source, compile_all
-from graphferry.backends.cuda.fusion import overwritten
+from graphferry.backends.cuda.generating import Generator
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now
-from graphferry.backends.cuda.kernels.emitter import Emitter
-from graphferry.backends.cuda.runtime.plan import Binary, Launch, Memory, Plan, Target, aligned
-from graphferry.backends.cuda.scaling import tilings
-from graphferry.backends.cuda.symbolic.integers import Int
-from graphferry.backends.cuda.symbolic.tensors import Buffer
+from graphferry.backends.cuda.kernels.custom import Custom
+from graphferry.backends.cuda.runtime.plan import Launch, Plan, Target
+from graphferry.backends.cuda.scaling import Tilings
 from graphferry.backends.cuda.tracing import Trace
-from graphferry.backends.cuda.tuning import tune
+from graphferry.backends.cuda.tuning import BRIEF, THOROUGH, Tuner
 from graphferry.errors import BackendError
 
-NARROW = 2**31 - 2**22  # below this, indices and a tile's overhang fit in int32
-CACHED_WEIGHTS = 12 << 20  # this much stays in L2 beside the activations
 BUDGET = 200  # candidates to compile for the tuner; kernels that run more often get more of them
-
-
-class Generator:
-    """Writes kernels, and numbers the memory that they use."""
-
-    def __init__(self, trace: Trace, target: Target) -> None:
-        self.trace, self.target, self.sizes = trace, target, trace.sizes
-        self.sources: dict[str, Source] = {}
-        self.slots: dict[Buffer, int] = {}
-        self._homes = overwritten(trace.kernels)
-
-    def _fits(self, values: Sequence[Int]) -> bool:
-        return all(self.sizes.at_least(NARROW, value) and self.sizes.at_least(value, -NARROW) for value in values)
-
-    def launch(self, kernel: Kernel, config: Config) -> Launch:
-        for wide in (False, True):
-            out = Emitter(wide, self.target.dependent_launch)
-            blocks = kernel.write(out, config, self.target)
-            if kernel.ahead is not None:
-                out.prefetch(kernel.ahead, self.sizes.now(blocks))
-            if wide or self._fits([kernel.extent(), *(buffer.span for buffer in out.pointers), *out.sizes]):
-                break
-        pointers = [f"*{'uint8' if b.dtype == bool else b.dtype.name}{'' if b.aligned else '?'}" for b in out.pointers]
-        types = (*pointers, *["int64" if wide else "int32"] * len(out.sizes))
-        source = Source(out.source(), types, config.warps, config.stages, self.target.architecture)
-        self.sources[source.key] = source
-        slots = [self.slots.setdefault(self._homes.get(buffer, buffer), len(self.slots)) for buffer in out.pointers]
-        step = self.sizes.step
-        shape = "x".join(str(self.sizes.now(size)) for size in kernel.shape)
-        label = f"{kernel.label} {shape} [{config}]"
-        sizes, work = [step(size) for size in out.sizes], kernel.extent()
-        memory, serves = (step(out.scratch), step(out.counters)), (step(work), step(kernel.room(config)))
-        return Launch(
-            source.key, step(blocks), slots, sizes, *memory, label, kernel.nodes, *serves, self.sizes.now(work)
-        )
-
-    def plan(self, launches: list[Launch], binaries: dict[str, Binary]) -> Plan:
-        memory, end = [], 0
-        parts: dict[tuple[int, bytes], list[tuple[int, np.ndarray]]] = {}
-        for buffer in self.slots:
-            where = buffer.position
-            if buffer.data is not None:  # Tied weights, such as an embedding and its head, are held once.
-                data = buffer.flat().view(np.uint8)
-                alike = parts.setdefault((data.size, data[:: data.size // 64 | 1].tobytes()), [])
-                if (where := next((start for start, other in alike if np.array_equal(data, other)), end)) == end:
-                    alike.append((end, data))
-                    end += aligned(data.size)
-            size = self.sizes.step(buffer.size * buffer.dtype.itemsize)
-            memory.append(Memory(buffer.kind, buffer.dtype.name, where, size))
-        constants = np.zeros(end, np.uint8)
-        for start, data in itertools.chain(*parts.values()):
-            constants[start : start + data.size] = data
-        outputs = [(b.dtype.name, [self.sizes.step(size) for size in b.shape]) for b in self.trace.outputs]
-        steps, guards = self.sizes.steps, list(self.sizes.guards)
-        return Plan(self.trace.form, steps, guards, memory, launches, outputs, constants, binaries)
+BUDGET_FOR_OTHER_SIZES = 120
+LONGEST_MICROSECONDS = 3000  # Past a run of this length, kernels fill the GPU and larger sizes want the same tilings.
 
 
 def _configs(kernel: Kernel, now: Now, target: Target) -> list[Config]:
     return kernel.configs(now, target)
-
-
-def _look_ahead(kernels: list[Kernel]) -> None:
-    """Weights that would come from DRAM are fetched by the previous kernel that has weights of its own."""
-    heavy = [(kernel, buffer) for kernel in kernels for buffer in kernel.weights()[:1] if buffer.data is not None]
-    sizes = [buffer.data.nbytes for _, buffer in heavy if buffer.data is not None]
-    if sum(sizes) > CACHED_WEIGHTS:
-        for number, ((_, weights), size) in enumerate(zip(heavy, sizes, strict=True)):
-            heavy[number - 1][0].ahead = weights if 1 << 12 < size <= CACHED_WEIGHTS else None
 
 
 @dataclass
@@ -103,8 +36,14 @@ class Group:
 
     positions: list[int]
     configs: list[Config]  # for the sizes at hand
-    scaled: dict[float, Config]  # for dynamic sizes that many times as large
+    rivals: list[Config]  # for other sizes
+    tilings: Tilings  # those chosen so far
     launches: dict[Config, list[Launch]] = field(default_factory=dict)
+
+    @property
+    def fitting(self) -> list[Config]:
+        """The configs for the sizes at hand that every layer has a launch of."""
+        return [config for config in self.configs if len(self.launches.get(config, ())) == len(self.positions)]
 
 
 def _grouped(generator: Generator) -> dict[str, Group]:
@@ -116,85 +55,122 @@ def _grouped(generator: Generator) -> dict[str, Group]:
         launch = generator.launch(kernel, configs[0])
         own = [sizes.values[step] for step in (launch.blocks, *launch.sizes[: -2 if kernel.ahead else None])]
         if (key := f"{launch.binary} {own} {configs}") not in groups:
-            static = isinstance(kernel.extent(), int)
-            groups[key] = Group([], configs, {} if static else tilings(kernel, sizes.now, target))
+            rivals, tilings = scaling.by_estimate(kernel, sizes.now, target)
+            groups[key] = Group([], configs, rivals, tilings | {1: configs[0]})
         groups[key].positions.append(position)
         groups[key].launches.setdefault(configs[0], []).append(launch)
     return groups
 
 
-def _compile(generator: Generator, groups: list[Group], wanted: list[list[Config]]) -> dict[str, Binary]:
-    """Leaves each group with the launches of its wanted and scaled configs, as far as they fit the GPU."""
-    kernels = generator.trace.kernels
+def _compile(
+    generator: Generator, groups: list[Group], wanted: Sequence[list[Config]] = (), sampled: Sequence[list[Config]] = ()
+) -> None:
+    """Gives each group the launches of its chosen and wanted configs, as far as they fit the GPU.
 
-    def write(count: int | None) -> list[Source]:
-        for group in groups:
-            for config, members in group.launches.items():
+    The `sampled` ones are written for its first layer only. A choice that doesn't fit gives way to one that does.
+    """
+    kernels, chosen = generator.trace.kernels, [list(group.tilings.values()) for group in groups]
+
+    def write(count: int | None, *lists: Sequence[list[Config]]) -> list[Source]:
+        for group, configs in (pair for each in lists for pair in zip(groups, each, strict=False)):
+            for config in configs:
+                members = group.launches.setdefault(config, [])
                 members += [generator.launch(kernels[n], config) for n in group.positions[len(members) : count]]
         keys = {launch.binary for group in groups for members in group.launches.values() for launch in members}
-        return [generator.sources[key] for key in sorted(keys)]
+        return [generator.sources[key] for key in sorted(keys - generator.binaries.keys())]
 
-    for group, configs in zip(groups, wanted, strict=True):
-        group.launches = {config: group.launches.get(config, []) for config in [*configs, *group.scaled.values()]}
-    # A group's layers nearly always share their code, so the first's is compiled while the others are written.
-    with ThreadPoolExecutor(1) as background:
-        first = background.submit(compile_all, write(1))
-        sources, binaries = write(None), first.result()
-    binaries |= compile_all([source for source in sources if source.key not in binaries])
+    def compile_fitting(wanted: Sequence[list[Config]]) -> None:
+        # A group's layers nearly always share their code, so the first's is compiled while the others are written.
+        with ThreadPoolExecutor(1) as background:
+            first = background.submit(compile_all, write(1, chosen, wanted, sampled))
+            write(None, chosen, wanted)
+            generator.binaries |= first.result()
+        generator.binaries |= compile_all(write(0))
+        for group in groups:
+            for config, members in list(group.launches.items()):
+                if generator.binaries[members[0].binary].shared_bytes > generator.target.shared_bytes:
+                    del group.launches[config]
+
+    compile_fitting(wanted)
+    if not all(group.fitting for group in groups):
+        compile_fitting([[] if group.fitting else group.configs for group in groups])
     for group in groups:
-        for config, members in list(group.launches.items()):
-            if binaries[members[0].binary].shared_bytes > generator.target.shared_bytes:
-                del group.launches[config]
-    return binaries
+        if not group.fitting:
+            raise BackendError(f"a kernel needs more shared memory than {generator.target.name} has")
+        group.tilings = {1: group.fitting[0]} | {x: c for x, c in group.tilings.items() if c in group.launches}
 
 
-def _launches(groups: list[Group], choices: Sequence[Config]) -> list[Launch]:
+def _launches(groups: list[Group]) -> list[Launch]:
     placed = {}
-    for group, choice in zip(groups, choices, strict=True):
+    for group in groups:
+        ends = scaling.ends_of_runs(group.tilings)
         for member, position in enumerate(group.positions):
-            launch = group.launches[choice][member]
-            others = [
-                replace(group.launches[config][member], suits=launch.suits * scale)
-                for scale, config in group.scaled.items()
-                if config in group.launches
-            ]
+            launch = group.launches[group.tilings[1]][member]
+            others = [replace(group.launches[c][member], suits=round(launch.suits * x)) for x, c in ends if x != 1]
             placed[position] = replace(launch, others=others)
     return [placed[position] for position in sorted(placed)]
+
+
+def _tune_other_sizes(generator: Generator, groups: list[Group], tuner: Tuner, inputs: Sequence[Any]) -> None:
+    """Times each group's first layer at larger and smaller sizes."""
+    timed: list[Tilings] = [{} for _ in groups]
+
+    def time_at(sizes: list[Any], arrays: list[Any]) -> float:
+        entries, contests = [], []
+        for group, found in zip(groups, timed, strict=True):
+            own, kernel = group.launches[group.tilings[1]][0], generator.trace.kernels[group.positions[0]]
+            if (scale := sizes[own.work] / own.suits) not in (1, *found):
+                usable = [config for config, members in group.launches.items() if sizes[members[0].room] >= 0]
+                likely = scaling.likely(kernel, usable, generator.sizes.now, scale, generator.target)
+                entries.append((group.positions[:1], [group.launches[config][:1] for config in likely]))
+                contests.append((found, scale, likely))
+        winners, microseconds = tuner.choose(sizes, arrays, entries, BRIEF)
+        for (found, scale, likely), winner in zip(contests, winners, strict=True):
+            found[scale] = likely[winner]
+        return microseconds
+
+    walk = partial(scaling.trials, tuner.plan, generator.sizes.symbols, inputs)
+    with contextlib.suppress(BackendError):  # A GPU with no memory to spare is left with the estimates.
+        for trial in walk(1 / 2):
+            time_at(*trial)
+        for trial in walk(2):
+            if time_at(*trial) > LONGEST_MICROSECONDS:
+                break
+    for group, found in zip(groups, timed, strict=True):
+        group.tilings = scaling.merged(group.tilings, found)
+
+
+def _tune(generator: Generator, groups: list[Group], device: Any, inputs: Sequence[Any]) -> None:
+    weights = [math.sqrt(len(group.positions)) for group in groups]
+    shares = [(group, weight / sum(weights)) for group, weight in zip(groups, weights, strict=True)]
+    wanted = [group.configs[: max(3, round(BUDGET * share))] for group, share in shares]
+    sampled = [group.rivals[: round(BUDGET_FOR_OTHER_SIZES * share)] for group, share in shares]
+    _compile(generator, groups, wanted, sampled)
+    if all(len(group.launches) == 1 for group in groups):
+        return
+    entries = [(group.positions, [group.launches[config] for config in group.fitting]) for group in groups]
+    with cache.turn_on_gpu(device.ordinal):
+        tuner = Tuner(device, replace(generator.plan(_launches(groups)), binaries=generator.binaries))
+        winners, _ = tuner.choose(generator.sizes.values, inputs, entries, THOROUGH)
+        for group, winner in zip(groups, winners, strict=True):
+            group.tilings[1] = group.fitting[winner]
+        # A user's kernel may trust its data to suit its sizes.
+        if not any(isinstance(kernel, Custom) for kernel in generator.trace.kernels):
+            _tune_other_sizes(generator, groups, tuner, inputs)
 
 
 def build(trace: Trace, target: Target, device: Any = None, inputs: Sequence[Any] = ()) -> Plan:
     """With a device, candidates are timed on `inputs`. Without one, the likeliest that fits is taken."""
     generator = Generator(trace, target)
-    if target.dependent_launch:
-        _look_ahead(trace.kernels)
     named = _grouped(generator)
     groups = list(named.values())
-    key = cache.key("tuning", repr(target), *named, repr([group.positions for group in groups]))
-    remembered = cache.read(key)
-    tuning = device is not None and target.architecture and not remembered and os.getenv("GRAPHFERRY_TUNE") != "0"
-    if tuning:
-        weights = [math.sqrt(len(group.positions)) for group in groups]
-        wanted = [g.configs[: max(3, round(BUDGET * w / sum(weights)))] for g, w in zip(groups, weights, strict=True)]
-    else:
-        picks = json.loads(remembered) if remembered else [0] * len(groups)
-        wanted = [[group.configs[pick]] for group, pick in zip(groups, picks, strict=True)]
-
-    def fitting() -> list[list[Config]]:
-        return [[config for config in group.configs if config in group.launches] for group in groups]
-
-    binaries = _compile(generator, groups, wanted)
-    if not all(fitting()):
-        binaries = _compile(generator, groups, [x or group.configs for x, group in zip(fitting(), groups, strict=True)])
-    if not all(options := fitting()):
-        raise BackendError(f"a kernel needs more shared memory than {target.name} has")
-    choices = [own[0] if own[0] in found else found[0] for own, found in zip(wanted, options, strict=True)]
-    plan = generator.plan(_launches(groups, choices), binaries)
-    if tuning and any(len(found) > 1 for found in options):
-        entrants = [[g.launches[config] for config in found] for g, found in zip(groups, options, strict=True)]
-        winners = tune(device, plan, trace.sizes.values, inputs, [group.positions for group in groups], entrants)
-        choices = [found[winner] for found, winner in zip(options, winners, strict=True)]
-        picks = [group.configs.index(choice) for group, choice in zip(groups, choices, strict=True)]
+    key = cache.key("tilings", repr(target), *named, repr([(group.positions, group.rivals) for group in groups]))
+    if remembered := cache.read(key):
+        for group, picks in zip(groups, json.loads(remembered), strict=True):
+            group.tilings = {scale: [*group.configs, *group.rivals][pick] for scale, pick in picks}
+    elif device is not None and target.architecture and os.getenv("GRAPHFERRY_TUNE") != "0":
+        _tune(generator, groups, device, inputs)
+        picks = [[(x, [*g.configs, *g.rivals].index(config)) for x, config in g.tilings.items()] for g in groups]
         cache.write(key, json.dumps(picks).encode())
-        plan.launches = _launches(groups, choices)
-    plan.binaries = {x.binary: binaries[x.binary] for launch in plan.launches for x in (launch, *launch.others)}
-    return plan
+    _compile(generator, groups)
+    return generator.plan(_launches(groups))

@@ -86,14 +86,15 @@ class Launch:
     nodes: list[str]
     work: int
     room: int  # it serves only where this is not negative
-    suits: float  # the work that its tiles were chosen for
+    suits: float  # the most work that its tiles were chosen for
     others: list["Launch"] = field(default_factory=list)  # the same kernel, tiled for other amounts of work
 
     def at(self, sizes: list[Any]) -> "Launch":
         if not self.others:
             return self
         usable = (x for x in (self, *self.others) if sizes[x.room] >= 0)
-        return min(usable, key=lambda x: abs(math.log(x.suits / sizes[x.work])))
+        # A tiling for less work may need one more wave of blocks, so it is the last resort.
+        return min(usable, key=lambda x: (x.suits < sizes[x.work], abs(x.suits - sizes[x.work])))
 
 
 @dataclass(eq=False)
