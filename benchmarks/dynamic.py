@@ -43,10 +43,10 @@ class Sweep:
 
 
 SWEEPS = {
-    "minilm": Sweep("minilm", (1,), ((2,), (5,), (6,), (12,), (20,))),
-    "minilm-tokens": Sweep("minilm", (1, 128), ((1, 128), (1, 30), (7, 77), (16, 256))),
-    "bert": Sweep("bert", (1,), ((3,), (10,))),
-    "resnet50": Sweep("resnet50", (1,), ((5,), (20,))),
+    "minilm": Sweep("minilm", (1,), ((2,), (6,), (11,), (21,))),
+    "minilm-tokens": Sweep("minilm", (1, 128), ((1, 128), (1, 9), (1, 30), (7, 77), (16, 256))),
+    "bert": Sweep("bert", (1,), ((3,), (11,))),
+    "resnet50": Sweep("resnet50", (1,), ((5,), (21,))),
     "resnet50-down": Sweep("resnet50", (20,), ((1,),)),
     "ocr_det": Sweep("ocr_det", (1, 640, 640), ((1, 640, 640), (1, 1088, 1920))),
     "ocr_rec": Sweep("ocr_rec", (1, 48, 320), ((6, 48, 488),)),

@@ -69,7 +69,7 @@ def blocks_at(plan, rows):
 def test_each_size_gets_what_was_fastest_there_and_it_is_remembered(tuned):
     first, second = StandIn(), StandIn()
     plan, again = (tuned(LINEAR, f32(128, 384), device) for device in (first, second))
-    assert {4, 96, 128, 192, 384, 4096} <= first.timed.keys() and not second.timed
+    assert min(first.timed) <= 8 and max(first.timed) >= 1 << 14 and not second.timed
     for rows, tried in first.timed.items():
         assert blocks_at(plan, rows) == blocks_at(again, rows) == min(tried, key=microseconds), rows
 
@@ -85,8 +85,8 @@ def test_trials_keep_to_sizes_that_the_model_takes(tuned):
     larger, smaller = (
         [y.shape[:2] for _, (y,) in scaling.trials(plan, describe([x], [])[1], [x], by)] for by in (2, 0.5)
     )
-    assert larger[:8] == [(1, 24), (1, 32), (2, 32), (2, 48), (2, 64), (3, 64), (4, 64), (6, 64)]
-    assert smaller == [(1, 12), (1, 8), (1, 6), (1, 4), (1, 3), (1, 2), (1, 1)]
+    assert larger[:10] == [(1, 20), (1, 24), (1, 28), (1, 32), (2, 32), (2, 40), (2, 48), (2, 56), (2, 64), (3, 64)]
+    assert larger[-1] == (64, 64) and smaller == [(1, tokens) for tokens in (14, 12, 10, 8, 7, 6, 5, 4, 3, 2, 1)]
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ from graphferry.backends.cuda.tuning import BRIEF, THOROUGH, Tuner
 from graphferry.errors import BackendError
 
 BUDGET = 200  # candidates to compile for the tuner; kernels that run more often get more of them
-BUDGET_FOR_OTHER_SIZES = 120
+DYNAMIC_BUDGET = 150  # as many for the sizes at hand, and again for others
 LONGEST_MICROSECONDS = 3000  # Past a run of this length, kernels fill the GPU and larger sizes want the same tilings.
 
 
@@ -114,16 +114,24 @@ def _launches(groups: list[Group]) -> list[Launch]:
 def _tune_other_sizes(generator: Generator, groups: list[Group], tuner: Tuner, inputs: Sequence[Any]) -> None:
     """Times each group's first layer at larger and smaller sizes."""
     timed: list[Tilings] = [{} for _ in groups]
+    kernels = [generator.trace.kernels[group.positions[0]] for group in groups]
+    now, target = generator.sizes.now, generator.target
 
     def time_at(sizes: list[Any], arrays: list[Any]) -> float:
         entries, contests = [], []
-        for group, found in zip(groups, timed, strict=True):
-            own, kernel = group.launches[group.tilings[1]][0], generator.trace.kernels[group.positions[0]]
-            if (scale := sizes[own.work] / own.suits) not in (1, *found):
+        for group, kernel, found in zip(groups, kernels, timed, strict=True):
+            own = group.launches[group.tilings[1]][0]
+            scale, known = sizes[own.work] / own.suits, found | {1: group.tilings[1]}
+            apart, nearest = min((abs(math.log2(scale / x)), x) for x in known)
+            # With about one wave of blocks, the best tiling changes at small steps.
+            waves = sizes[group.launches[known[nearest]][0].blocks] / target.processors
+            if apart > (0.1 if 0.75 < waves < 4 else 0.9):
                 usable = [config for config, members in group.launches.items() if sizes[members[0].room] >= 0]
-                likely = scaling.likely(kernel, usable, generator.sizes.now, scale, generator.target)
+                likely = scaling.likely(kernel, usable, now, scale, target)
                 entries.append((group.positions[:1], [group.launches[config][:1] for config in likely]))
                 contests.append((found, scale, likely))
+        if not entries:
+            return 0
         winners, microseconds = tuner.choose(sizes, arrays, entries, BRIEF)
         for (found, scale, likely), winner in zip(contests, winners, strict=True):
             found[scale] = likely[winner]
@@ -136,15 +144,17 @@ def _tune_other_sizes(generator: Generator, groups: list[Group], tuner: Tuner, i
         for trial in walk(2):
             if time_at(*trial) > LONGEST_MICROSECONDS:
                 break
-    for group, found in zip(groups, timed, strict=True):
-        group.tilings = scaling.merged(group.tilings, found)
+    for group, kernel, found in zip(groups, kernels, timed, strict=True):
+        group.tilings = scaling.merged(kernel, group.tilings, found, now, target)
 
 
 def _tune(generator: Generator, groups: list[Group], device: Any, inputs: Sequence[Any]) -> None:
     weights = [math.sqrt(len(group.positions)) for group in groups]
-    shares = [(group, weight / sum(weights)) for group, weight in zip(groups, weights, strict=True)]
-    wanted = [group.configs[: max(3, round(BUDGET * share))] for group, share in shares]
-    sampled = [group.rivals[: round(BUDGET_FOR_OTHER_SIZES * share)] for group, share in shares]
+    wanted, sampled = [], []
+    for group, weight in zip(groups, weights, strict=True):
+        count = max(3, round((DYNAMIC_BUDGET if group.rivals else BUDGET) * weight / sum(weights)))
+        wanted.append(group.configs[:count])
+        sampled.append([config for config in group.rivals if config not in wanted[-1]][:count])
     _compile(generator, groups, wanted, sampled)
     if all(len(group.launches) == 1 for group in groups):
         return

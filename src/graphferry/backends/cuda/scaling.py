@@ -14,9 +14,10 @@ from graphferry.backends.cuda.symbolic.integers import Int, lowest
 
 Tilings = dict[float, Config]  # by the most work that each is for, as a multiple of the work at hand
 
-LADDER = (1 / 16, 1 / 4, 1 / 2, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 128)
-MOST_TILINGS = 6
-LEAST_GAIN = 0.2  # Each is a compile, and must save this much, summed in logarithms over the ladder.
+SEEDS = (1 / 16, 1 / 4, 1 / 2, 2, 3, 5, 8, 12, 20, 32, 128)  # multiples whose likeliest tilings compete
+LADDER = [2 ** (step / 4) for step in range(-16, 29) if step]
+MOST_TILINGS = 5
+LEAST_GAIN = 0.6  # Each is a compile, and must save this much, summed in logarithms over the ladder.
 DOUBLINGS, HALVINGS = 8, 5
 MOST_TRIAL_BYTES = 256 << 20
 
@@ -32,25 +33,24 @@ def by_estimate(kernel: Kernel, now: Now, target: Target) -> tuple[list[Config],
     """Candidates for other sizes, the likeliest first, and the few of them that serve until they are timed."""
     if isinstance(work := kernel.extent(), int):
         return [], {}
-    ladder = [scale for scale in LADDER if scale * now(work) >= lowest(work)]
-    seeds = [kernel.configs(_scaled(now, scale), target) for scale in ladder]
-    always = next(config for config in seeds[0] if lowest(kernel.room(config)) >= 0)
-    pool = list(dict.fromkeys([always, *(found[rank] for rank in range(5) for found in seeds if rank < len(found))]))
-    own = kernel.configs(now, target)[0]  # It is compiled for the tuner anyway.
-    by_scale = (kernel.estimates([*pool, own], _scaled(now, scale), target) for scale in ladder)
-    costs = dict(zip([*pool, own], zip(*by_scale, strict=True), strict=True))
+    least = lowest(work) / now(work)
+    ladder = [scale for scale in LADDER if scale >= least]
+    seeds = [kernel.configs(_scaled(now, scale), target) for scale in (1, *SEEDS) if scale >= least]
+    own, always = seeds[0][0], next(config for config in seeds[0] if lowest(kernel.room(config)) >= 0)
+    pool = list(dict.fromkeys([always, *(config for rank in range(4) for x in seeds for config in x[rank : rank + 1])]))
+    rows = np.log([kernel.estimates(pool, _scaled(now, scale), target) for scale in ladder]).T
+    costs = dict(zip(pool, rows, strict=True))
 
-    def total(chosen: list[Config]) -> float:
-        return sum(math.log(min(each)) for each in zip(*map(costs.__getitem__, chosen), strict=True))
-
-    chosen = [always, own]
-    while len(chosen) < MOST_TILINGS:
-        more = min(([*chosen, config] for config in pool), key=total)
-        if total(chosen) - total(more) < LEAST_GAIN:
+    chosen, worth = list(dict.fromkeys([always, own])), []
+    while True:  # Each next is the one that most improves on those before.
+        gains = (np.min([costs[config] for config in chosen], axis=0) - rows).clip(0).sum(axis=1)
+        if gains.max() < LEAST_GAIN or len(chosen) == MOST_TILINGS:
+            worth = worth or chosen.copy()
+        if not gains.any():
             break
-        chosen = more
-    best = {scale: min(chosen, key=lambda config: costs[config][step]) for step, scale in enumerate(ladder)}
-    return list(dict.fromkeys(chosen + pool)), {0: always, **best}
+        chosen.append(pool[gains.argmax()])
+    best = np.argmin([costs[config] for config in worth], axis=0)
+    return list(dict.fromkeys(chosen + pool)), {0: always, **{x: worth[n] for x, n in zip(ladder, best, strict=True)}}
 
 
 def likely(kernel: Kernel, configs: list[Config], now: Now, scale: float, target: Target) -> list[Config]:
@@ -59,14 +59,24 @@ def likely(kernel: Kernel, configs: list[Config], now: Now, scale: float, target
     return [config for config, cost in zip(configs, costs, strict=True) if cost <= 1.6 * min(costs)]
 
 
-def merged(estimated: Tilings, timed: Tilings) -> Tilings:
-    """Timings hold up to four times beyond their range."""
-    timed = timed | {1: estimated[1]}
-    if len(timed) == 1:
+def merged(kernel: Kernel, estimated: Tilings, timed: Tilings, now: Now, target: Target) -> Tilings:
+    """Timings hold up to four times beyond their range.
+
+    Between two of them, the estimate tells where the lower's winner falls behind, as by needing another wave of blocks.
+    """
+    if not timed:
         return estimated
+    timed = timed | {1: estimated[1]}
+    for (low, before), (high, after) in itertools.pairwise(sorted(timed.items())):
+        if before != after:
+            scales = np.linspace(low, high, 5).tolist()
+            costs = (kernel.estimates([before, after], _scaled(now, scale), target) for scale in scales)
+            odds = [first / second for first, second in costs]
+            for scale, each in zip(scales[1:-1], odds[1:-1], strict=True):
+                timed[scale] = before if abs(each - odds[0]) < abs(each - odds[-1]) else after
     least, most = min(timed), max(timed)
     beyond = {scale: config for scale, config in estimated.items() if not least / 4 < scale <= most * 4}
-    return beyond | timed | ({most * 4: timed[most]} if beyond and max(beyond) > most else {})
+    return beyond | timed | {most * 4: timed[most]}
 
 
 def ends_of_runs(tilings: Tilings) -> list[tuple[float, Config]]:
@@ -77,7 +87,7 @@ def ends_of_runs(tilings: Tilings) -> list[tuple[float, Config]]:
 def trials(
     plan: Plan, symbols: dict[str, Any], inputs: Sequence[Any], factor: float
 ) -> Iterator[tuple[list[Any], list[Any]]]:
-    """Sizes that the plan serves, with inputs. The dynamic axes take turns to change by the factor, in two steps."""
+    """Sizes that the plan serves, with inputs. The dynamic axes take turns to change by the factor, in steps."""
     free = {step[1] for step in plan.steps if step[0] == "symbol" and "positive" in step}
     axes: dict[tuple[int, int], list[str]] = {}  # Those of the same place and size change together.
     for position, array in enumerate(inputs):
@@ -99,8 +109,8 @@ def trials(
         names, far = next(((names, found) for names in turns if (found := resized(names, factor))), ([], None))
         if far is None:
             return
-        near = resized(names, (1 + factor) / 2) or far
-        for each in [far] if near == far else [near, far]:
+        steps = (resized(names, by) for by in np.linspace(1, factor, 5)[1:])
+        for each in {each[names[0]]: each for each in steps if each}.values():
             shapes = [[each[f"size{n}.{axis}"] for axis in range(x.ndim)] for n, x in enumerate(arrays)]
             yield plan.sizes(each) or [], list(map(np.resize, arrays, shapes))
         symbols = far

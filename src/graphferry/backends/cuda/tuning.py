@@ -16,7 +16,7 @@ class Effort(NamedTuple):
 
 
 THOROUGH = Effort(20, 500, ((None, 3), (3, 7)))
-BRIEF = Effort(1, 40, ((None, 1), (3, 3)))
+BRIEF = Effort(1, 40, ((None, 1), (3, 5)))
 
 
 class Tuner:
