@@ -48,6 +48,7 @@ SWEEPS = {
     "bert": Sweep("bert", (1,), ((3,), (11,))),
     "resnet50": Sweep("resnet50", (1,), ((5,), (21,))),
     "resnet50-down": Sweep("resnet50", (20,), ((1,),)),
+    **{name: Sweep(name, (1,), ((1,), (13,))) for name in ("mobilenetv3", "convnext", "vit")},
     "ocr_det": Sweep("ocr_det", (1, 640, 640), ((1, 640, 640), (1, 1088, 1920))),
     "ocr_rec": Sweep("ocr_rec", (1, 48, 320), ((6, 48, 488),)),
 }

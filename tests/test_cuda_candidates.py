@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from op_cases_base import Case, H, W, f
+from op_cases_base import Case, H, N, W, f
 from op_cases_layers import skip_connection
 from test_ops import check
 
@@ -24,12 +24,20 @@ def residual_norm(g, x, skip):
     return [g.LayerNormalization(total, g.w(40), g.w(40)), g.Neg(total)]
 
 
+def excited(g, x, channels, outputs):
+    """The last product scales its left operand as it loads it."""
+    y = g.Conv(x, g.w(channels, 8, 1, 1))
+    return g.Conv(g.Mul(y, g.Sigmoid(g.GlobalAveragePool(y))), g.w(outputs, channels, 1, 1))
+
+
 def attention(g, q, k, v):
     return g.MatMul(g.Softmax(g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), np.float32(0.2))), v)
 
 
 LAYERS = [
     Case("linear", lambda g, x: g.Relu(linear(g, x, 520, 72)), f(1, 70, 520)),
+    Case("one row or more", lambda g, x: g.Relu(linear(g, x, 520, 72)), f(N, 520)),
+    Case("excited channels", lambda g, x: excited(g, x, 136, 24), f(N, 8, 1, 2)),
     Case("tall linear", lambda g, x: linear(g, x, 136, 312), f(330, 136)),
     Case("linear into a norm", residual_norm, f(1, 66, 768), f(1, 66, 40)),
     Case("batched", lambda g, a, b: g.MatMul(a, g.Transpose(b, perm=[0, 2, 1])), f(2, 70, 384), f(2, 20, 384)),
@@ -66,7 +74,7 @@ def one_of_each_kind(configs):
     kinds = {}
     for config in sorted(configs, key=lambda config: -math.prod(config.tile) / config.split):
         uneven = any(side & (side - 1) for side in config.tile)
-        kinds.setdefault((config.split > 1, config.unroll > 1, bool(config.resident), uneven), config)
+        kinds.setdefault((config.split > 1, config.unroll > 1, bool(config.resident), uneven, len(config.tile)), config)
     return list(dict.fromkeys([*kinds.values(), *configs[-1:] * (len(kinds) == 1)]))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from op_cases import CASES
 from op_cases_base import Case, f, ints, padding_mask
-from test_cuda_candidates import LAYERS
+from test_cuda_candidates import LAYERS, excited
 from test_ops import PRODUCT_CASES
 
 import graphferry as gf
@@ -103,6 +103,17 @@ def test_every_candidate(case, precision, architecture):
         keys = [generator.launch(kernel, config).binary for config in kernel.configs(traced.sizes.now, target)]
         binaries = compiler.compile_all([generator.sources[key] for key in keys])
         assert any(binary.shared_bytes <= target.shared_bytes for binary in binaries.values())
+
+
+def test_candidates_fit_shared_memory_when_the_left_operand_is_two_loads():
+    case = Case("excited", lambda g, x: excited(g, x, 240, 480), f(6, 8, 6, 122))
+    _, (part,) = gpu_parts(gf.load(case.model()).graph, "fp32")
+    traced, target = trace(part, list(case.feeds()[0].values()), "fp32"), TARGETS[90]
+    generator, kernel = Generator(traced, target), traced.kernels[-1]
+    assert kernel.problem(traced.sizes.now, target).streams == 2
+    keys = [generator.launch(kernel, config).binary for config in kernel.configs(traced.sizes.now, target)[:4]]
+    binaries = compiler.compile_all([generator.sources[key] for key in keys])
+    assert all(binary.shared_bytes <= target.shared_bytes for binary in binaries.values())
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from graphferry.errors import BackendError
 
 BUDGET = 200  # candidates to compile for the tuner; kernels that run more often get more of them
 DYNAMIC_BUDGET = 150  # as many for the sizes at hand, and again for others
-LONGEST_MICROSECONDS = 3000  # Past a run of this length, kernels fill the GPU and larger sizes want the same tilings.
+LONGEST_MICROSECONDS = 8000  # Past a run of this length, kernels fill the GPU and larger sizes want the same tilings.
 
 
 def _configs(kernel: Kernel, now: Now, target: Target) -> list[Config]:

@@ -41,7 +41,8 @@ def by_estimate(kernel: Kernel, now: Now, target: Target) -> tuple[list[Config],
     rows = np.log([kernel.estimates(pool, _scaled(now, scale), target) for scale in ladder]).T
     costs = dict(zip(pool, rows, strict=True))
 
-    chosen, worth = list(dict.fromkeys([always, own])), []
+    chosen = list(dict.fromkeys([always, own]))
+    worth: list[Config] = []
     while True:  # Each next is the one that most improves on those before.
         gains = (np.min([costs[config] for config in chosen], axis=0) - rows).clip(0).sum(axis=1)
         if gains.max() < LEAST_GAIN or len(chosen) == MOST_TILINGS:

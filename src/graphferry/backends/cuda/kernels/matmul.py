@@ -1,9 +1,11 @@
 """Tiled products on the tensor cores. Convolutions use it too: their left operand is a view of windows."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target, gather_parts, power_of_two
 from graphferry.backends.cuda.kernels.emitter import Code, Emitter
+from graphferry.backends.cuda.kernels.reductions import Reduce
 from graphferry.backends.cuda.kernels.tiling import Problem, estimate, ranked
 from graphferry.backends.cuda.symbolic import integers
 from graphferry.backends.cuda.symbolic.integers import Int, ceil_div
@@ -27,6 +29,27 @@ def precision_of(operand: Tensor, engine: str) -> str:
 
 def warpgroup_product(config: Config, target: Target) -> bool:
     return target.architecture == 90 and config.tile[0] >= 64 and config.warps % 4 == 0
+
+
+def terms(left: Tensor, right: Tensor) -> Tensor:
+    """What a product sums, as [batch, M, N, K]. Float16 is widened."""
+    (batch, rows, depth), dtype = left.shape, FLOAT32 if left.dtype == FLOAT16 else left.dtype
+    return Tensor(
+        (batch, rows, right.shape[1], depth),
+        dtype,
+        lambda i: left.at((*i[:2], i[3])).to(dtype) * right.at((i[0], *i[2:])).to(dtype),
+    )
+
+
+class _RowByRow(Reduce):
+    """A product without tensor cores, which is quicker at the sizes where it has only a few rows."""
+
+    def __init__(self, product: "Matmul") -> None:
+        super().__init__("add", terms(*product.factors[0]), [3], range(4))
+        self._product = product
+
+    def finish(self, out: Emitter, *indices: Index) -> None:
+        self._product.finish(out, *(tuple(self._product.place(index[:3])) for index in indices))
 
 
 class Matmul(Kernel):
@@ -60,15 +83,23 @@ class Matmul(Kernel):
     def extent(self) -> Int:
         return integers.maximum(super().extent(), self.depth)
 
+    @cached_property
+    def _reading(self) -> tuple[bool, int]:
+        boxed = self.precision != "fp32" and len(self.factors) == 1 and all(map(_box, self.factors[0]))
+        return boxed, max(1, *(_tile_loads(left) for left, _ in self.factors))
+
     def problem(self, now: Now, target: Target) -> Problem:
         sizes = now(self.batches), now(self.rows), now(self.columns), now(self.depth), now(self.run)
-        boxed = target.architecture == 90 and self.precision != "fp32" and len(self.factors) == 1
-        return Problem(*sizes, self.precision, isinstance(self.depth, int), boxed and all(map(_box, self.factors[0])))
+        boxed, streams = self._reading
+        return Problem(
+            *sizes, self.precision, isinstance(self.depth, int), boxed and target.architecture == 90, streams
+        )
 
     def configs(self, now: Now, target: Target) -> list[Config]:
         problem = self.problem(now, target)
         if target.architecture:
-            return ranked(problem, target)
+            few = not isinstance(self.rows, int) and problem.batch * problem.rows <= 2 and len(self.factors) == 1
+            return [*(_RowByRow(self).configs(now, target)[:2] if few else ()), *ranked(problem, target)]
         tile = (min(max(16, power_of_two(size)), 128) for size in (problem.rows, problem.columns, problem.depth))
         return [Config(tuple(tile), split=2 if problem.depth > 512 else 1)]
 
@@ -79,6 +110,8 @@ class Matmul(Kernel):
         return [estimate(problem, config, target) for config in configs]
 
     def write(self, out: Emitter, config: Config, target: Target) -> Int:
+        if len(config.tile) == 2:
+            return _RowByRow(self).write(out, config, target)
         grid = (self.batches, ceil_div(self.rows, config.tile[0]), ceil_div(self.columns, config.tile[1]))
         tiles = integers.product(grid)
         truncates = warpgroup_product(config, target)
@@ -146,6 +179,12 @@ def split_width(width: int) -> list[range]:
     """Triton's tiles are powers of two, so a tile of another width is two side by side."""
     first = power_of_two(width + 1) // 2
     return [piece for piece in (range(first), range(first, width)) if piece]
+
+
+def _tile_loads(operand: Tensor) -> int:
+    """How many of its loads vary along both axes of a tile."""
+    axes = [integers.varying(index) for index in probe(operand.shape)[1:]]
+    return sum(all(integers.varying(load.args[1]) & axis for axis in axes) for load in loads(operand.expression))
 
 
 def _box(operand: Tensor) -> tuple[Buffer, int] | None:

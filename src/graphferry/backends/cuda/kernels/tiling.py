@@ -26,6 +26,7 @@ class Problem:
     precision: str
     static: bool  # whether the depth is known when compiling
     boxed: bool  # whether the tensor memory accelerator can read both operands
+    streams: int = 1  # the loads that make up a left tile; a pipeline stages each of them
 
     @property
     def itemsize(self) -> int:
@@ -53,6 +54,7 @@ def ranked(problem: Problem, target: Target) -> list[Config]:
 def _shared_bytes(problem: Problem, config: Config) -> int:
     height, width, stride = config.tile
     staged = (height + width) * max(config.stages, config.unroll) + width * (problem.precision == "fp32")
+    staged += height * (problem.streams - 1) * config.stages * (config.stages > 1)
     return staged * stride * problem.itemsize + (1 << 15) * bool(config.resident) + 2048
 
 
@@ -95,6 +97,8 @@ def _candidates(problem: Problem, target: Target) -> Iterator[Config]:
 
 def estimate(problem: Problem, config: Config, target: Target) -> float:
     """Microseconds, roughly. The constants are fitted to the tuner's timings on an H100."""
+    if len(config.tile) == 2:  # Row by row, each of which reads the whole right operand from L2.
+        return 1.3 + problem.batch * problem.rows * problem.columns * problem.depth * problem.itemsize / 2e6
     height, width, stride = config.tile
     steps, fp32 = -(-problem.depth // (stride * config.split)), problem.precision == "fp32"
     share = problem.blocks(height, width, config.split) / target.processors

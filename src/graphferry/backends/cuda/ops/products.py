@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphferry.backends.cuda.kernels.attention import WIDEST_HEAD, Attention
-from graphferry.backends.cuda.kernels.matmul import Matmul
+from graphferry.backends.cuda.kernels.matmul import Matmul, terms
 from graphferry.backends.cuda.lowering import Lowering
 from graphferry.backends.cuda.ops.reductions import softmax
 from graphferry.backends.cuda.ops.registry import op
@@ -52,10 +52,8 @@ def _packed(right: Tensor, precision: str) -> Tensor:
 
 def dotted(lower: Lowering, left: Tensor, right: Tensor) -> Tensor:
     """The product, as [batch, M, N], without tensor cores: for a single row, and for integers."""
-    (batch, rows, depth), columns = left.shape, right.shape[1]
-    a, b = lower.widened(left), lower.widened(right)
-    terms = Tensor((batch, rows, columns, depth), a.dtype, lambda i: a.at((*i[:2], i[3])) * b.at((i[0], *i[2:])))
-    return lower.cast(lower.reduce("add", terms, [3]), left.dtype).reshape((batch, rows, columns))
+    sums = lower.reduce("add", terms(left, right), [3])
+    return lower.cast(sums, left.dtype).reshape(sums.shape[:3])
 
 
 def _parts(rows: Int, depth: Int, columns: Int) -> int:
