@@ -158,7 +158,7 @@ CASES = [
     Case("argmax ties", lambda g, x: g.each("ArgMax ArgMin", x, axis=1)
          + g.each("ArgMax ArgMin", x, axis=1, select_last_index=1), ints(0, 3, 4, 21, dtype=i32)),
     Case("one mean in three places", lambda g, x: g.Concat(g.Tanh(m := g.ReduceMean(x)), m, g.Neg(m), axis=0), f(N, 2)),
-    Case("argmax long rows", lambda g, x: g.ArgMax(x, axis=-1), f(N, 6625, mean=-9)),
+    Case("argmax long rows", lambda g, x: g.ArgMax(x, axis=1), f(N, 6625, mean=-9)),
     Case("cumsum", lambda g, x: [g.CumSum(x, 1), g.CumSum(x, 0, exclusive=1), g.CumSum(x, -1, reverse=1),
                                  g.CumSum(x, 1, exclusive=1, reverse=1)], f(3, 5, 4)),
     Case("cumsum integer dynamic", lambda g, x: g.CumSum(x, 1), ints(-9, 9, N, L)),

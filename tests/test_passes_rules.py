@@ -9,6 +9,7 @@ from onnx import TensorProto
 from op_cases_base import Case, H, L, N, W, bools, f, padding_mask
 from pass_checks import assert_true_shapes, ops, optimized
 
+import graphferry as gf
 from graphferry import passes
 from graphferry.readers.onnx import read_proto
 
@@ -220,3 +221,14 @@ def test_random_ops_are_neither_folded_nor_merged():
     model = read_proto(proto)
     passes.optimize(model)
     assert ops(model)["RandomNormalLike"] == 2
+
+
+def test_an_empty_input_is_reduced_on_its_negative_axes():
+    """ONNX Runtime 1.30 and 1.31 return the input's shape."""
+    case = Case("last", lambda g, x: [g.ArgMax(x, axis=-1), g.ReduceSum(x, [-1]), g.ReduceMax(x, [0, -1])], f(3, N, 7))
+    model, x = gf.load(case.model()), np.zeros((3, 0, 7), np.float32)
+    wanted = [x.argmax(-1, keepdims=True), x.sum(-1, keepdims=True), x.max((0, -1), keepdims=True)]
+    assert [y.shape for y in gf.compile(model, "onnxruntime")(x)] == [y.shape for y in wanted]
+    position, *reductions = model.graph.graph
+    assert position.attributes["axis"].value == 2
+    assert [node.inputs[1].const_value.numpy().tolist() for node in reductions] == [[2], [0, 2]]

@@ -5,12 +5,12 @@ import onnx_ir as ir
 
 from graphferry.graph import DOMAIN, OPSET_IMPORTS, shapes
 from graphferry.graph.editing import make_names_unique
-from graphferry.passes import activations, affine, attention, folding, noops, norms, picking
+from graphferry.passes import activations, affine, attention, axes, folding, noops, norms, picking
 from graphferry.passes.matching import Rules
 from graphferry.passes.rewriting import drop_aliases, prune, rewrite
 
 _RECOGNITION = Rules(noops.RULES, folding.RULES, affine.SCALES, activations.RULES, norms.RULES)
-_FOLDING = Rules(_RECOGNITION, affine.RULES, picking.RULES)
+_FOLDING = Rules(_RECOGNITION, affine.RULES, picking.RULES, axes.RULES)
 _MOST_ROUNDS = 4
 
 
