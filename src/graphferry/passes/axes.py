@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
+from graphferry.graph.shape_rules import REDUCTIONS
 from graphferry.passes.matching import Rewriter, Rules, ints, operands
 
 RULES = Rules()
-_KINDS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 
 
 def _from_front(x: ir.Value, axes: list[int] | None) -> list[int] | None:
@@ -16,7 +16,7 @@ def _from_front(x: ir.Value, axes: list[int] | None) -> list[int] | None:
     return None if never_empty else [axis + len(x.shape) * (axis < 0) for axis in axes]
 
 
-@RULES(*(f"Reduce{kind}" for kind in _KINDS))
+@RULES(*REDUCTIONS)
 def reduction(g: Rewriter, node: ir.Node) -> ir.Value | None:
     x, given = operands(node, 2)
     return g.like(node, x, axes) if (axes := _from_front(x, ints(given))) else None

@@ -42,14 +42,12 @@ def by_estimate(kernel: Kernel, now: Now, target: Target) -> tuple[list[Config],
     costs = dict(zip(pool, rows, strict=True))
 
     chosen = list(dict.fromkeys([always, own]))
-    worth: list[Config] = []
-    while True:  # Each next is the one that most improves on those before.
-        gains = (np.min([costs[config] for config in chosen], axis=0) - rows).clip(0).sum(axis=1)
-        if gains.max() < LEAST_GAIN or len(chosen) == MOST_TILINGS:
-            worth = worth or chosen.copy()
-        if not gains.any():
-            break
+    worth = chosen.copy()
+    # Each next is the one that most improves on those before, so the gains only fall.
+    while (gains := (np.min([costs[config] for config in chosen], axis=0) - rows).clip(0).sum(axis=1)).any():
         chosen.append(pool[gains.argmax()])
+        if gains.max() >= LEAST_GAIN and len(worth) < MOST_TILINGS:
+            worth.append(chosen[-1])
     best = np.argmin([costs[config] for config in worth], axis=0)
     return list(dict.fromkeys(chosen + pool)), {0: always, **{x: worth[n] for x, n in zip(ladder, best, strict=True)}}
 
@@ -85,6 +83,10 @@ def ends_of_runs(tilings: Tilings) -> list[tuple[float, Config]]:
     return [list(run)[-1] for _, run in runs]
 
 
+def _resized(symbols: dict[str, Any], names: list[str], by: float) -> dict[str, Any]:
+    return symbols | {name: math.ceil(symbols[name] * by) for name in names}
+
+
 def trials(
     plan: Plan, symbols: dict[str, Any], inputs: Sequence[Any], factor: float
 ) -> Iterator[tuple[list[Any], list[Any]]]:
@@ -99,20 +101,22 @@ def trials(
         return
     arrays, turns = [to_host(array, None) for array in inputs], [axes[key] for key in sorted(axes, reverse=True)]
 
-    def resized(names: list[str], by: float) -> dict[str, Any] | None:
-        changed = symbols | {name: math.ceil(symbols[name] * by) for name in names}
+    def served(names: list[str], by: float) -> list[Any] | None:
+        """The plan's sizes after that change, if it is one and is within bounds."""
+        changed = _resized(symbols, names, by)
         if changed == symbols or (sizes := plan.sizes(changed)) is None:
             return None
         ends = sum(sizes[slot.size] for slot in plan.memory if slot.kind in ("input", "output"))
-        return changed if by < 1 or ends + max(plan.arrange(sizes)[1]) <= MOST_TRIAL_BYTES else None
+        return sizes if by < 1 or ends + max(plan.arrange(sizes)[1]) <= MOST_TRIAL_BYTES else None
 
     for _ in range(DOUBLINGS if factor > 1 else HALVINGS):
-        names, far = next(((names, found) for names in turns if (found := resized(names, factor))), ([], None))
-        if far is None:
+        if (names := next((names for names in turns if served(names, factor)), None)) is None:
             return
-        steps = (resized(names, by) for by in np.linspace(1, factor, 5)[1:])
-        for each in {each[names[0]]: each for each in steps if each}.values():
-            shapes = [[each[f"size{n}.{axis}"] for axis in range(x.ndim)] for n, x in enumerate(arrays)]
-            yield plan.sizes(each) or [], list(map(np.resize, arrays, shapes))
-        symbols = far
+        steps = {math.ceil(symbols[names[0]] * by): by for by in np.linspace(1, factor, 5)[1:]}
+        for by in steps.values():
+            if sizes := served(names, by):
+                each = _resized(symbols, names, by)
+                shapes = [[each[f"size{n}.{axis}"] for axis in range(x.ndim)] for n, x in enumerate(arrays)]
+                yield sizes, list(map(np.resize, arrays, shapes))
+        symbols = _resized(symbols, names, factor)
         turns.append(turns.pop(turns.index(names)))
