@@ -1,4 +1,4 @@
-"""What an engine costs besides its kernels: a cold build, and loading a saved one."""
+"""What an engine costs besides its kernels: a cold build, and loading a saved one, at fixed and dynamic sizes."""
 
 import argparse
 import json
@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.models import materialise
+from benchmarks.dynamic import SWEEPS
+from benchmarks.models import Arrays, materialise
 
 FRESH_PROCESS = """
 import json, sys, time
@@ -31,9 +32,8 @@ print(json.dumps([seconds, imported, hashlib.sha256(output).hexdigest()]))
 """
 
 
-def building_and_loading(name: str, work: Path) -> None:
+def building_and_loading(name: str, source: Path, inputs: Arrays, work: Path) -> None:
     """Each from CUDA's start to the first result, in a new process."""
-    source, inputs, _ = materialise(name, 1, work)
     with tempfile.TemporaryDirectory(dir=work) as empty:
         np.savez(Path(empty, "inputs.npz"), **inputs)
         command = [sys.executable, "-c", FRESH_PROCESS, Path(empty, "inputs.npz"), Path(empty, "saved.gfe")]
@@ -53,7 +53,10 @@ def main() -> None:
     options.work.mkdir(parents=True, exist_ok=True)
     torch.set_grad_enabled(False)
     for name in options.models:
-        building_and_loading(name, options.work)
+        building_and_loading(name, *materialise(name, 1, options.work)[:2], options.work)
+        if sweep := SWEEPS.get(name):
+            source, inputs = sweep.source(options.work), sweep.inputs(sweep.built_on)
+            building_and_loading(f"{name}, dynamic", source, inputs, options.work)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def empty_cache(tmp_path, monkeypatch):
 def jobs(monkeypatch):
     """What the compiler has been asked for."""
     asked, ask = [], compiler.helper.ask
-    monkeypatch.setattr(compiler.helper, "ask", lambda batch: asked.extend(batch) or ask(batch))
+    monkeypatch.setattr(compiler.helper, "ask", lambda batch: ask(asked.append(job) or job for job in batch))
     return asked
 
 

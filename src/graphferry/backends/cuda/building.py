@@ -4,10 +4,10 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from graphferry.backends.cuda import cache, scaling
@@ -46,6 +46,9 @@ class Group:
         return [config for config in self.configs if len(self.launches.get(config, ())) == len(self.positions)]
 
 
+Choice = tuple[Group, Config]
+
+
 def _grouped(generator: Generator) -> dict[str, Group]:
     sizes, target = generator.sizes, generator.target
 
@@ -62,38 +65,36 @@ def _grouped(generator: Generator) -> dict[str, Group]:
     return groups
 
 
+def _written(generator: Generator, choices: list[Choice], layers: int | None) -> Iterator[Source]:
+    """Adds the launches of each group's first layers, and yields the sources that are still to be compiled."""
+    for group, config in choices:
+        members = group.launches.setdefault(config, [])
+        members += [
+            generator.launch(generator.trace.kernels[n], config) for n in group.positions[len(members) : layers]
+        ]
+        yield from (generator.sources[x.binary] for x in members if x.binary not in generator.binaries)
+
+
+def _add_fitting(generator: Generator, wanted: list[Choice], sampled: Sequence[Choice] = ()) -> None:
+    # Layers of a group nearly always share their code, so the first of each goes first. Large tiles take longest.
+    firsts = sorted([*wanted, *sampled], key=lambda choice: -math.prod(choice[1].tile[:2]))
+    generator.binaries |= compile_all(chain(_written(generator, firsts, 1), _written(generator, wanted, None)))
+    for group, config in firsts:
+        members = group.launches.get(config)
+        if members and generator.binaries[members[0].binary].shared_bytes > generator.target.shared_bytes:
+            del group.launches[config]
+
+
 def _compile(
-    generator: Generator, groups: list[Group], wanted: Sequence[list[Config]] = (), sampled: Sequence[list[Config]] = ()
+    generator: Generator, groups: list[Group], wanted: Sequence[Choice] = (), sampled: Sequence[Choice] = ()
 ) -> None:
     """Gives each group the launches of its chosen and wanted configs, as far as they fit the GPU.
 
     The `sampled` ones are written for its first layer only. A choice that doesn't fit gives way to one that does.
     """
-    kernels, chosen = generator.trace.kernels, [list(group.tilings.values()) for group in groups]
-
-    def write(count: int | None, *lists: Sequence[list[Config]]) -> list[Source]:
-        for group, configs in (pair for each in lists for pair in zip(groups, each, strict=False)):
-            for config in configs:
-                members = group.launches.setdefault(config, [])
-                members += [generator.launch(kernels[n], config) for n in group.positions[len(members) : count]]
-        keys = {launch.binary for group in groups for members in group.launches.values() for launch in members}
-        return [generator.sources[key] for key in sorted(keys - generator.binaries.keys())]
-
-    def compile_fitting(wanted: Sequence[list[Config]]) -> None:
-        # A group's layers nearly always share their code, so the first's is compiled while the others are written.
-        with ThreadPoolExecutor(1) as background:
-            first = background.submit(compile_all, write(1, chosen, wanted, sampled))
-            write(None, chosen, wanted)
-            generator.binaries |= first.result()
-        generator.binaries |= compile_all(write(0))
-        for group in groups:
-            for config, members in list(group.launches.items()):
-                if generator.binaries[members[0].binary].shared_bytes > generator.target.shared_bytes:
-                    del group.launches[config]
-
-    compile_fitting(wanted)
-    if not all(group.fitting for group in groups):
-        compile_fitting([[] if group.fitting else group.configs for group in groups])
+    chosen = [(group, config) for group in groups for config in dict.fromkeys(group.tilings.values())]
+    _add_fitting(generator, [*chosen, *wanted], sampled)
+    _add_fitting(generator, [(group, config) for group in groups if not group.fitting for config in group.configs])
     for group in groups:
         if not group.fitting:
             raise BackendError(f"a kernel needs more shared memory than {generator.target.name} has")
@@ -153,8 +154,8 @@ def _tune(generator: Generator, groups: list[Group], device: Any, inputs: Sequen
     wanted, sampled = [], []
     for group, weight in zip(groups, weights, strict=True):
         count = max(3, round((DYNAMIC_BUDGET if group.rivals else BUDGET) * weight / sum(weights)))
-        wanted.append(group.configs[:count])
-        sampled.append([config for config in group.rivals if config not in wanted[-1]][:count])
+        wanted += [(group, config) for config in group.configs[:count]]
+        sampled += [(group, config) for config in group.rivals if config not in group.configs[:count]][:count]
     _compile(generator, groups, wanted, sampled)
     if all(len(group.launches) == 1 for group in groups):
         return

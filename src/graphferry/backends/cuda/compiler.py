@@ -6,12 +6,13 @@ context, isn't safe, and spawning would run their main script again.
 
 import atexit
 import base64
+import itertools
 import json
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -61,17 +62,19 @@ class _Helper:
             self._timer.start()
             return self._process
 
-    def ask(self, jobs: list[Any]) -> list[Any]:
+    def ask(self, jobs: Iterable[Any]) -> list[Any]:
+        """Each job starts as soon as it is yielded."""
         with self._lock:
             process = self.start()
             assert process.stdin is not None and process.stdout is not None
             try:
-                print(json.dumps(jobs), file=process.stdin, flush=True)
+                for line in itertools.chain(map(json.dumps, jobs), [""]):
+                    print(line, file=process.stdin, flush=True)
                 return json.loads(process.stdout.readline())
             except BaseException as error:
                 process.terminate()  # or its answer would be taken for the next question's
                 self._process = None
-                if isinstance(error, OSError | ValueError):
+                if isinstance(error, OSError | json.JSONDecodeError):
                     raise BackendError("the process that compiles kernels ended; is Triton installed?") from error
                 raise
 
@@ -87,17 +90,34 @@ atexit.register(helper.stop)
 os.register_at_fork(after_in_child=helper.__init__)  # type: ignore[misc]
 
 
-def compile_all(sources: Sequence[Source]) -> dict[str, Binary]:
-    if all(source.architecture == 0 for source in sources):
-        return {source.key: Binary(json.dumps([source.text, source.types]).encode()) for source in sources}
-    entries = {source.key: cache.read(source.key) for source in sources}
-    missing = sorted((source for source in sources if entries[source.key] is None), key=lambda s: -len(s.text))
-    if missing:
-        for source, result in zip(missing, helper.ask([astuple(source) for source in missing]), strict=True):
+def _binary(entry: bytes) -> Binary:
+    code, *rest = json.loads(entry)
+    return Binary(base64.b64decode(code), *rest)
+
+
+def compile_all(sources: Iterable[Source]) -> dict[str, Binary]:
+    """The first are compiled while later ones are still being written."""
+    binaries: dict[str, Binary] = {}
+    asked: dict[str, Source] = {}
+
+    def missing() -> Iterator[Any]:
+        for source in sources:
+            if source.key in binaries or source.key in asked:
+                continue
+            if not source.architecture:
+                binaries[source.key] = Binary(json.dumps([source.text, source.types]).encode())
+            elif entry := cache.read(source.key):
+                binaries[source.key] = _binary(entry)
+            else:
+                asked[source.key] = source
+                yield astuple(source)
+
+    if first := next(jobs := missing(), None):
+        results = helper.ask(itertools.chain([first], jobs))
+        for source, result in zip(asked.values(), results, strict=True):
             if isinstance(result, str):
                 raise BackendError(f"Triton cannot compile a generated kernel: {result}\n{source.text}")
-            entries[source.key] = entry = json.dumps(result).encode()
-            cache.write(source.key, entry)
+            cache.write(source.key, entry := json.dumps(result).encode())
+            binaries[source.key] = _binary(entry)
         cache.trim()
-    decoded = {key: json.loads(entry or "") for key, entry in entries.items()}
-    return {key: Binary(base64.b64decode(code), *rest) for key, (code, *rest) in decoded.items()}
+    return binaries

@@ -1,6 +1,7 @@
-"""The process that runs Triton's compiler. It answers each line of jobs on standard input with a line of results."""
+"""The process that runs Triton's compiler. It reads a job from each line, and answers a blank line with the results."""
 
 import base64
+import itertools
 import json
 import multiprocessing
 import os
@@ -70,8 +71,9 @@ def main() -> None:
         os.environ |= {"TRITON_CACHE_DIR": scratch, "TRITON_DISABLE_LINE_INFO": "1"}  # Line info would hold paths.
         workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
         with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _silence) as pool:
-            for line in sys.stdin:
-                print(json.dumps(list(pool.map(compile_one, json.loads(line)))), file=answers, flush=True)
+            for blank, lines in itertools.groupby(sys.stdin, str.isspace):
+                if not blank:
+                    print(json.dumps(list(pool.map(compile_one, map(json.loads, lines)))), file=answers, flush=True)
 
 
 if __name__ == "__main__":
