@@ -1,6 +1,7 @@
 """Compiles kernels to GPU code with no GPU present. The interpreter accepts much that Triton's compiler doesn't."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -128,6 +129,18 @@ def jobs(monkeypatch):
     asked, ask = [], compiler.helper.ask
     monkeypatch.setattr(compiler.helper, "ask", lambda batch: ask(asked.append(job) or job for job in batch))
     return asked
+
+
+def test_a_failure_while_sources_are_written_leaves_no_stale_answer(empty_cache):
+    def sources():
+        yield compiler.Source("def kernel(p0):\n    tl.store(p0, 1.0)\n", ("*float32",), 1, 1, 80)
+        raise ValueError("while writing")
+
+    with pytest.raises(ValueError, match="while writing"):
+        compiler.compile_all(sources())
+    got = compiled(SMALL, "fp32", TARGETS[80])
+    shutil.rmtree(empty_cache)
+    assert got == compiled(SMALL, "fp32", TARGETS[80])
 
 
 def test_the_cache_is_private_and_tells_targets_apart(empty_cache, jobs):

@@ -10,9 +10,10 @@ from test_cuda_candidates import H100
 import graphferry as gf
 from graphferry.assembling import gpu_parts
 from graphferry.backends.cuda import building, scaling
+from graphferry.backends.cuda.runtime.devices import open_device
 from graphferry.backends.cuda.runtime.plan import Binary, describe
 from graphferry.backends.cuda.tracing import trace
-from graphferry.errors import BackendError
+from graphferry.errors import BackendError, GpuMemoryError
 
 interpreter = pytest.importorskip("graphferry.backends.cuda.runtime.interpreter")
 
@@ -39,7 +40,7 @@ class StandIn(interpreter.Interpreter):
 
     def allocate(self, size, pinned=False):
         if size > self.most_bytes:
-            raise BackendError("CUDA failed with CUDA_ERROR_OUT_OF_MEMORY")
+            raise GpuMemoryError("CUDA failed with CUDA_ERROR_OUT_OF_MEMORY")
         return super().allocate(size)
 
     def time(self, entrants, rounds=1):
@@ -77,6 +78,23 @@ def test_each_size_gets_what_was_fastest_there_and_it_is_remembered(tuned):
 def test_a_gpu_short_of_memory_still_builds(tuned):
     device = StandIn(most_bytes=8 << 20)
     assert blocks_at(tuned(LINEAR, f32(128, 384), device), 1 << 14) and 128 < max(device.timed) < 4096
+
+
+def test_any_other_failure_at_another_size_is_raised(tuned):
+    class Failing(StandIn):
+        def time(self, entrants, rounds=1):
+            if entrants[0][0].arguments[-1] > 128:
+                raise BackendError("CUDA failed with CUDA_ERROR_INVALID_VALUE")
+            return super().time(entrants, rounds)
+
+    with pytest.raises(BackendError, match="INVALID_VALUE"):
+        tuned(LINEAR, f32(128, 384), Failing())
+
+
+@pytest.mark.gpu
+def test_the_driver_tells_a_lack_of_memory_apart():
+    with open_device(0) as gpu, pytest.raises(GpuMemoryError):
+        gpu.allocate(1 << 44)
 
 
 def test_trials_keep_to_sizes_that_the_model_takes(tuned):

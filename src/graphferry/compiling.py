@@ -124,7 +124,7 @@ class Source:
             return program
 
         def on_cpu(graph: Any) -> list[np.ndarray]:
-            return onnxruntime.Runner(graph, self.threads).run(inputs)
+            return onnxruntime.run_once(graph, inputs, self.threads)
 
         try:
             wanted = on_cpu(self.model.graph)
@@ -182,7 +182,7 @@ class TensorRTSource(Source):
         if program.precision != "fp32" and (program := super().check(program, inputs)).precision != "fp32":
             return program
         self.unchecked = True
-        if failed := self.failures(program, inputs, onnxruntime.Runner(self.model.graph, self.threads).run(inputs)):
+        if failed := self.failures(program, inputs, onnxruntime.run_once(self.model.graph, inputs, self.threads)):
             raise BackendError(f"TensorRT's outputs differ from the CPU's ({failed[0]}); use the cuda backend")
         return program
 

@@ -19,6 +19,10 @@ class BackendError(Error):
     """A backend is unavailable, or failed."""
 
 
+class GpuMemoryError(BackendError):
+    """The GPU has too little memory free."""
+
+
 class UnsupportedError(Error):
     """Some nodes have no exact translation. `nodes` holds the name, op and reason of each."""
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphferry import passes, readers
-from graphferry.backends.onnxruntime import Runner
+from graphferry.backends.onnxruntime import run_once
 from graphferry.errors import InputError
 from graphferry.examples import Example, Ranges, check_example
 from graphferry.files import StrPath, check_target, replacing
@@ -79,7 +79,7 @@ class Model:
         if self.example is None:
             return set()
         inputs = list(self.example.values())
-        return overflowing(self.graph, lambda probe: Runner(probe).run(inputs))
+        return overflowing(self.graph, lambda probe: run_once(probe, inputs))
 
 
 def load(source: Any, example: Example | None = None, shapes: Mapping[str, str] | None = None) -> Model:

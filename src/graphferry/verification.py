@@ -14,7 +14,7 @@ import graphferry as gf
 from graphferry import assembling, files, frameworks, passes
 from graphferry.accuracy import INT8_TOLERANCE, MNN_TOLERANCE, TOLERANCES, Comparison, Status, compare
 from graphferry.backends.cuda.runtime.devices import open_device
-from graphferry.backends.onnxruntime import Runner
+from graphferry.backends.onnxruntime import run_once
 from graphferry.choosing import BUILDERS
 from graphferry.divergence import Layer, Search, Side
 from graphferry.errors import BackendError, Error, InputError, printable
@@ -169,7 +169,7 @@ def _execute(
     passes.optimize(graph)
     if backend != "cuda":
         return BUILDERS[backend](graph, threads).run(inputs)
-    kept = overflowing(graph, lambda probe: Runner(probe, threads).run(inputs)) if precision == "fp16" else ()
+    kept = overflowing(graph, lambda probe: run_once(probe, inputs, threads)) if precision == "fp16" else ()
     return assembling.on_gpu(graph, open_device(device), threads, precision, kept).run(inputs)
 
 

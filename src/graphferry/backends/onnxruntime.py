@@ -156,6 +156,11 @@ class Runner:
         self._session = self._segments = None
 
 
+def run_once(model: ir.Model, inputs: Sequence[np.ndarray], threads: int | None = None) -> list[np.ndarray]:
+    """Packing the weights would cost more than it saves in one run."""
+    return Runner(model, threads, lean=True).run(inputs)
+
+
 class StockSession:
     """An ONNX file as ONNX Runtime alone reads it, with none of graphferry's changes."""
 

@@ -19,7 +19,7 @@ from graphferry.backends.cuda.runtime.plan import Launch, Plan, Target
 from graphferry.backends.cuda.scaling import Tilings
 from graphferry.backends.cuda.tracing import Trace
 from graphferry.backends.cuda.tuning import BRIEF, THOROUGH, Tuner
-from graphferry.errors import BackendError
+from graphferry.errors import BackendError, GpuMemoryError
 
 BUDGET = 200  # candidates to compile for the tuner; kernels that run more often get more of them
 DYNAMIC_BUDGET = 150  # as many for the sizes at hand, and again for others
@@ -139,7 +139,7 @@ def _tune_other_sizes(generator: Generator, groups: list[Group], tuner: Tuner, i
         return microseconds
 
     walk = partial(scaling.trials, tuner.plan, generator.sizes.symbols, inputs)
-    with contextlib.suppress(BackendError):  # A GPU with no memory to spare is left with the estimates.
+    with contextlib.suppress(GpuMemoryError):  # A GPU with no memory to spare is left with the estimates.
         for trial in walk(1 / 2):
             time_at(*trial)
         for trial in walk(2):

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphferry.backends.cuda.kernels.base import Config, Kernel, Now, Target
 from graphferry.backends.cuda.runtime.arrays import to_host
-from graphferry.backends.cuda.runtime.plan import Plan, steps_of
+from graphferry.backends.cuda.runtime.plan import Plan, size_symbol, steps_of
 from graphferry.backends.cuda.symbolic.integers import Int, lowest
 
 Tilings = dict[float, Config]  # by the most work that each is for, as a multiple of the work at hand
@@ -95,7 +95,7 @@ def trials(
     axes: dict[tuple[int, int], list[str]] = {}  # Those of the same place and size change together.
     for position, array in enumerate(inputs):
         for axis, size in enumerate(array.shape):
-            if (name := f"size{position}.{axis}") in free:
+            if (name := size_symbol(position, axis)) in free:
                 axes.setdefault((axis, size), []).append(name)
     if not axes or any(steps_of(array) is not None for array in inputs):
         return
@@ -116,7 +116,7 @@ def trials(
         for by in steps.values():
             if sizes := served(names, by):
                 each = _resized(symbols, names, by)
-                shapes = [[each[f"size{n}.{axis}"] for axis in range(x.ndim)] for n, x in enumerate(arrays)]
+                shapes = [[each[size_symbol(n, axis)] for axis in range(x.ndim)] for n, x in enumerate(arrays)]
                 yield sizes, list(map(np.resize, arrays, shapes))
         symbols = _resized(symbols, names, factor)
         turns.append(turns.pop(turns.index(names)))

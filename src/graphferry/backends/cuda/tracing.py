@@ -12,7 +12,7 @@ from graphferry.backends.cuda.fusion import fuse
 from graphferry.backends.cuda.kernels.base import Kernel
 from graphferry.backends.cuda.lowering import Lowering
 from graphferry.backends.cuda.ops.registry import OPS, host_work
-from graphferry.backends.cuda.runtime.plan import describe, steps_of
+from graphferry.backends.cuda.runtime.plan import describe, size_symbol, steps_of
 from graphferry.backends.cuda.symbolic.integers import Atom, Int, row_major
 from graphferry.backends.cuda.symbolic.sizes import Sizes
 from graphferry.backends.cuda.symbolic.tensors import Buffer, Tensor
@@ -119,7 +119,7 @@ def _grows_to(node: ir.Node) -> int:
 def _input(sizes: Sizes, position: int, value: ir.Value, array: Any, named: dict[str, Int]) -> Tensor:
     shape: list[Int] = []
     for axis, now in enumerate(array.shape):
-        symbol = f"size{position}.{axis}"
+        symbol = size_symbol(position, axis)
         declared = value.shape[axis] if value.shape is not None and len(value.shape) == len(array.shape) else None
         given = Atom("symbol", (symbol,), 0).expr
         if now == 0 or (isinstance(declared, int) and declared == now):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphferry.backends.cuda.runtime.plan import Binary, Call, Target
-from graphferry.errors import BackendError
+from graphferry.errors import BackendError, GpuMemoryError
 
 try:
     from cuda.bindings import driver as cu
@@ -23,7 +23,8 @@ OLDEST_ARCHITECTURE = 80
 
 def check(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        raise BackendError(f"CUDA failed with {result[0].name}")
+        kind = GpuMemoryError if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else BackendError
+        raise kind(f"CUDA failed with {result[0].name}")
     return result[-1]
 
 

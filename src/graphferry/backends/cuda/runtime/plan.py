@@ -180,11 +180,15 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def size_symbol(position: int, axis: int) -> str:
+    return f"size{position}.{axis}"
+
+
 def describe(inputs: Sequence[Any], read: Sequence[int]) -> tuple[str, dict[str, Any]]:
     """The form of a segment's inputs, and the values of their symbols. The host reads the inputs listed in `read`."""
     symbols: dict[str, Any] = {}
     for position, array in enumerate(inputs):
-        symbols |= {f"size{position}.{axis}": size for axis, size in enumerate(array.shape)}
+        symbols |= {size_symbol(position, axis): size for axis, size in enumerate(array.shape)}
         symbols |= {f"stride{position}.{axis}": step for axis, step in enumerate(steps_of(array) or ())}
         if position in read:
             symbols |= {f"value{position}.{n}": value + 0 for n, value in enumerate(array.ravel().tolist())}
