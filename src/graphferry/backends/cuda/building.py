@@ -69,9 +69,8 @@ def _written(generator: Generator, choices: list[Choice], layers: int | None) ->
     """Adds the launches of each group's first layers, and yields the sources that are still to be compiled."""
     for group, config in choices:
         members = group.launches.setdefault(config, [])
-        members += [
-            generator.launch(generator.trace.kernels[n], config) for n in group.positions[len(members) : layers]
-        ]
+        for position in group.positions[len(members) : layers]:
+            members.append(generator.launch(generator.trace.kernels[position], config))
         yield from (generator.sources[x.binary] for x in members if x.binary not in generator.binaries)
 
 
