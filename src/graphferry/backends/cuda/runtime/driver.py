@@ -100,10 +100,12 @@ class Graph:
         """Changes an argument for later launches."""
         handle, node, values, _ = self._parameters[call]
         values[argument] = value
-        check(cu.cuGraphExecKernelNodeSetParams(self._executable, handle, node))
+        if (result := cu.cuGraphExecKernelNodeSetParams(self._executable, handle, node))[0]:
+            check(result)  # Only then, as microseconds count.
 
     def launch(self, stream: int) -> None:
-        check(cu.cuGraphLaunch(self._executable, stream))
+        if (result := cu.cuGraphLaunch(self._executable, stream))[0]:
+            check(result)
 
 
 class Gpu:
@@ -136,6 +138,10 @@ class Gpu:
 
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()
+
+    def is_current(self) -> bool:
+        """Whether this thread is in its context already, and so needs no `with`."""
+        return cu.cuCtxGetCurrent()[1] == self._context
 
     def release_with(self, owner: object, release: Callable[..., Any], *arguments: Any) -> None:
         def in_context() -> None:

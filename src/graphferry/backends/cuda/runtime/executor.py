@@ -118,21 +118,20 @@ def _ends(inputs: int, plan: Plan) -> list[tuple[str, int]]:
 
 @dataclass
 class Bound:
-    """A plan at one set of sizes. `uses[n]` are the arguments that hold `addresses[n]`, an input's or an output's."""
+    """A plan at one set of sizes. In `uses`, each (n, call, argument) holds `addresses[n]`, an input's or output's."""
 
     plan: Plan
     sizes: list[Any]
     outputs: list[Layout]
     graph: Any
     addresses: list[int]
-    uses: list[list[tuple[int, int]]]
+    uses: list[tuple[int, int, int]]
 
     def launch(self, addresses: list[int], stream: int) -> None:
-        if addresses != self.addresses:
-            for address, before, uses in zip(addresses, self.addresses, self.uses, strict=True):
-                for number, argument in uses if address != before else ():
-                    self.graph.patch(number, argument, address)
-            self.addresses = addresses
+        for end, number, argument in self.uses:
+            if addresses[end] != self.addresses[end]:
+                self.graph.patch(number, argument, addresses[end])
+        self.addresses = addresses
         self.graph.launch(stream)
 
 
@@ -202,14 +201,17 @@ class Executor:
                 self._bound.clear()
         if len(self._bound) >= MOST_GRAPHS:
             del self._bound[next(iter(self._bound))]
-        uses: dict[tuple[str, int], list[tuple[int, int]]] = {end: [] for end in _ends(len(inputs), plan)}
-        for number, launch in enumerate(launches):
-            for argument, slot in enumerate(launch.pointers):
-                uses.get((plan.memory[slot].kind, plan.memory[slot].where), []).append((number, argument))
+        ends = {end: n for n, end in enumerate(_ends(len(inputs), plan))}
+        held = [ends.get((slot.kind, slot.where)) for slot in plan.memory]
+        uses = [
+            (end, number, argument)
+            for number, launch in enumerate(launches)
+            for argument, slot in enumerate(launch.pointers)
+            if (end := held[slot]) is not None
+        ]
         self.device.load(plan.binaries.values())  # Those for other sizes too, so that no later call waits for them.
-        patched = {number for found in uses.values() for number, _ in found}
-        graph = self.device.record([call(launch) for launch in launches], patched)
-        return Bound(plan, sizes, _layouts(plan, sizes), graph, [0] * len(uses), list(uses.values()))
+        graph = self.device.record([call(launch) for launch in launches], {number for _, number, _ in uses})
+        return Bound(plan, sizes, _layouts(plan, sizes), graph, [0] * len(ends), uses)
 
     def run(
         self, inputs: Sequence[Any], caller: Caller | None = None, out: Sequence[GpuArray | None] = ()

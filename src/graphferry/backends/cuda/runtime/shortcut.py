@@ -28,18 +28,20 @@ class TorchShortcut:
 
     def run(self, inputs: Sequence[Any], out: list[Any] | None) -> list[Any] | None:
         """None, with nothing done, for a call that needs the general path. `out` has a buffer for each output."""
-        executor, addresses = self._executor, [*map(self._address, inputs, self._inputs)]
-        if 0 in addresses:
-            return None
+        executor = self._executor
+        addresses: list[int] = []
         key: tuple[Any, ...] = ()
         for x in inputs:  # Plain loops, as microseconds count.
+            if not (address := self._address(x, self._inputs[len(addresses)])):
+                return None
+            addresses.append(address)
             key += (x.shape, None)
         if (bound := executor.known(key)) is None:
             return None
         if out is None:
             out = []
-            for number, dtype in enumerate(self._outputs):
-                out.append(y := inputs[0].new_empty(size=bound.outputs[number][0], dtype=dtype))
+            for shape, _ in bound.outputs:
+                out.append(y := inputs[0].new_empty(size=shape, dtype=self._outputs[len(out)]))
                 addresses.append(y.data_ptr())
         else:
             for number, y in enumerate(out):
@@ -50,7 +52,12 @@ class TorchShortcut:
                     if address < end and start < address + other.nbytes:
                         return None
                 addresses.append(start)
-        with executor.device:
-            executor.turn_to(stream := self._current_stream(self._ordinal))
+        stream = self._current_stream(self._ordinal)
+        if executor.device.is_current():
+            executor.turn_to(stream)
             bound.launch(addresses, stream)
+        else:
+            with executor.device:
+                executor.turn_to(stream)
+                bound.launch(addresses, stream)
         return out
