@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from onnx import TensorProto
+from onnx_graphs import f32, parse
 from op_cases_base import Case, H, L, N, W, bools, f, padding_mask
 from pass_checks import assert_true_shapes, ops, optimized
 
@@ -232,3 +233,15 @@ def test_an_empty_input_is_reduced_on_its_negative_axes():
     position, *reductions = model.graph.graph
     assert position.attributes["axis"].value == 2
     assert [node.inputs[1].const_value.numpy().tolist() for node in reductions] == [[2], [0, 2]]
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 7), (2, 0, 3, 7), (3, 7), (2, 3, 7)])
+def test_negative_axes_hold_where_the_rank_or_the_axes_come_at_run_time(shape):
+    graph = """(float[] x, int64[1] a) => (float[] total, int64[] top, int64[] low, float[] most) {
+        total = ReduceSum(x, last) top = ArgMax<axis=-1>(x) low = ArgMin<axis=-2, keepdims=0>(x) most = ReduceMax(x, a)
+    }"""
+    engine, x = gf.compile(parse(graph, last=np.array([-1])), "onnxruntime"), f32(*shape)
+    for axis in (-2, x.ndim - 1):
+        wanted = [x.sum(-1, keepdims=True), x.argmax(-1, keepdims=True), x.argmin(-2), x.max(axis, keepdims=True)]
+        for got, want in zip(engine(x, np.array([axis])), wanted, strict=True):
+            np.testing.assert_allclose(got, want, atol=1e-5, strict=True)

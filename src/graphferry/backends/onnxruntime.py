@@ -19,6 +19,7 @@ from graphferry import opsets
 from graphferry.backends.numpy_kernels import Segments
 from graphferry.errors import BackendError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, clone, composites, custom, nans, op_name, subgraphs
+from graphferry.passes import axes
 from graphferry.writers import wire
 from graphferry.writers.onnx import large_weights, raw_bytes, refer_outside, standardize
 
@@ -126,7 +127,7 @@ class Runner:
         self._segments = Segments(model, lambda part: Runner(part, threads, lean)) if custom.uses(model) else None
         if self._segments is not None:
             return
-        source, model = model, standardize(nans.guard(model))
+        source, model = model, standardize(axes.settled_at_run_time(nans.guard(model)))
         for fix in (LiftSubgraphInitializersToMainGraphPass(), OutputFixPass(), NameFixPass()):
             fix(model)
         self._inputs = [value.name for value in model.graph.inputs]
