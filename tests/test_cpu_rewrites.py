@@ -28,6 +28,14 @@ def excited(*axes):
     return write
 
 
+def excited_after(layer):
+    def write(g, x):
+        y = layer(g, conv(g, x, 48))
+        return g.Mul(g.Sigmoid(g.Conv(g.ReduceMean(y, [2, 3]), g.w(48, 48, 1, 1))), y)
+
+    return write
+
+
 def enlarged(g, x, factor, channels=48, **options):
     return g.Resize(conv(g, x, channels), None, np.float32([1, 1, *np.broadcast_to(factor, 2)]), **options)
 
@@ -75,6 +83,12 @@ REWRITES = [
     ("onnxruntime", gated, {"Mul": 1, "Conv": 3}),
     ("onnxruntime", excited(2, -1), {"ReduceMean": 0, "Resize": 0}),
     ("onnxruntime", excited(2), {"ReduceMean": 1}),
+    ("onnxruntime", excited_after(lambda g, y: g.Mul(g.Sigmoid(y), y)), {"ReduceMean": 0}),
+    ("onnxruntime", excited_after(lambda g, y: g.Conv(y, g.w(48, 16, 1, 1), group=3)), {"ReduceMean": 0}),
+    ("onnxruntime", excited_after(lambda g, y: g.Conv(y, g.w(48, 24, 1, 1), group=2)), {"ReduceMean": 1}),
+    ("onnxruntime", lambda g, x: g.Softmax(x, axis=1), {"Softmax": 0}),
+    ("onnxruntime", lambda g, x: g.LogSoftmax(x, axis=-3), {"LogSoftmax": 0}),
+    ("onnxruntime", lambda g, x: g.Softmax(x, axis=3), {"Softmax": 1}),
     ("onnxruntime", smoothed(2, **FLOOR), {"Resize": 0, "DepthToSpace": 1}),
     ("onnxruntime", pyramid, {"DepthToSpace": 1}),
     ("onnxruntime", head(1), {"ConvTranspose": 0, "DepthToSpace": 1}),
@@ -146,3 +160,15 @@ def test_an_empty_shuffle(shape):
     model = parse("g (float[N, C, H, W] x) => (float[N, D, A, B] y) { y = DepthToSpace<blocksize=2>(x) }")
     x = np.zeros(shape, np.float32)
     assert gf.compile(model, "onnxruntime")(x).shape == session(model).run(None, {"x": x})[0].shape
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("width", [0, 70])
+def test_a_softmax_by_planes_of_extreme_values(op, width):
+    torch = pytest.importorskip("torch")
+    model = parse(f"g (float[3, 7, W] x) => (float[3, 7, W] y) {{ y = {op}<axis=0>(x) }}")
+    firsts = [-np.inf, np.inf, np.nan, 3e38, -3e38, 80, -80]
+    x = np.tile(np.float32([firsts, [1] * 7, [-2] * 7])[..., None], width)
+    x[:, :, :1] = -np.inf
+    wanted = getattr(torch.nn, op)(0)(torch.from_numpy(x)).numpy()
+    np.testing.assert_allclose(gf.compile(model, "onnxruntime")(x), wanted, rtol=1e-5, atol=1e-37, strict=True)

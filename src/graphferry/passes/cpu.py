@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphferry.graph import attributes, clone, constant
+from graphferry.graph.dims import shape_of
 from graphferry.graph.folding import Folding
 from graphferry.passes import layers
 from graphferry.passes.affine import along, per_channel
@@ -19,6 +20,7 @@ from graphferry.passes.rewriting import prune, rewrite
 _BLOCKED, _ALL, _OPENVINO, _PLANAR = Rules(), Rules(), Rules(), Rules()
 _LAST = Rules()  # For ONNX Runtime, once no other rule needs the nodes that these take apart.
 _BLOCK = 16  # With AVX-512, and half that without.
+_SMALLEST_PLANE = 64
 _FUSED = ("Relu", "HardSwish", "HardSigmoid", "Clip", "LeakyRelu", "Sigmoid", "Tanh")
 
 
@@ -35,12 +37,22 @@ def tuned_for(backend: str, model: ir.Model) -> ir.Model:
     return model
 
 
+def _before_activation(x: ir.Value) -> ir.Value:
+    for source, gate in either_order(made_by(x, "Mul")):
+        if (sigmoid := made_by(gate, "Sigmoid")) and sigmoid.inputs[0] is source:
+            return source
+    return operands(node)[0] if (node := made_by(x, *_FUSED)) else x
+
+
 def _blocked_channels(x: ir.Value, block: int = _BLOCK) -> int:
     """Of a float32 image in whole blocks that comes from a convolution, perhaps through an activation. Otherwise 0."""
-    source = node.inputs[0] if (node := made_by(x, *_FUSED)) else x
-    if x.dtype != ir.DataType.FLOAT or x.shape is None or len(x.shape) != 4 or not made_by(source, "Conv"):
+    conv = made_by(_before_activation(x), "Conv")
+    if x.dtype != ir.DataType.FLOAT or x.shape is None or len(x.shape) != 4 or conv is None:
         return 0
-    return channels if isinstance(channels := x.shape[1], int) and channels % block == 0 else 0
+    if not isinstance(channels := x.shape[1], int) or channels % block:
+        return 0
+    groups = conv.attributes.get_int("group", 1)
+    return channels if groups in (1, channels) or channels % (groups * _BLOCK) == 0 else 0
 
 
 def _scaled(g: Rewriter, x: ir.Value, scales: np.ndarray, shifts: np.ndarray | None = None) -> ir.Value:
@@ -111,6 +123,23 @@ def shuffle_by_axes(g: Rewriter, node: ir.Node) -> ir.Value | None:
     x = h.move_axis(h.reshape(x, [h.compute("Mul", outer, block), block, h.compute("Mul", rows, width)]), 1, 2)
     x = h.move_axis(h.reshape(x, [outer, block, rows, wide]), 1, 2)
     return h.reshape(x, [batch, planes, h.compute("Mul", height, block), wide])
+
+
+@_LAST("Softmax", "LogSoftmax")
+def softmax_by_planes(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    """ONNX Runtime's own kernel moves the axis to the end and back, which takes several times as long."""
+    x = operands(node)[0]
+    if x.dtype != ir.DataType.FLOAT or not (shape := shape_of(x)):
+        return None
+    axis = node.attributes.get_int("axis", -1) % len(shape)
+    length, *plane = shape[axis:]
+    if not isinstance(length, int) or not length or not plane:
+        return None
+    if math.prod(n if isinstance(n, int) else _SMALLEST_PLANE for n in plane) < _SMALLEST_PLANE:
+        return None
+    shifted = g.Sub(x, g.ReduceMax(x, [axis]))
+    total = g.ReduceSum(powers := g.Exp(shifted), [axis])
+    return g.Div(powers, total) if node.op_type == "Softmax" else g.Sub(shifted, g.Log(total))
 
 
 # Only OpenVINO, with its channels last, shuffles many channels cheaply. MNN's 3x3 kernels save products of their own.
