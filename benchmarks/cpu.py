@@ -27,7 +27,7 @@ from benchmarks.models import MODELS, materialise
 from graphferry import readers
 from graphferry.accuracy import TOLERANCES, compare
 from graphferry.backends.onnxruntime import _runtime
-from graphferry.backends.openvino.runner import core
+from graphferry.backends.openvino.native import core
 from graphferry.writers import onnx as onnx_writer
 
 NAMES = ("ocr_det", "ocr_rec", "resnet50", "mobilenetv3", "minilm", "mobilefacenet", "ultraface_rfb320")

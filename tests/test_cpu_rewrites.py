@@ -101,6 +101,8 @@ REWRITES = [
     ("onnxruntime", stacked(2, 16), {"Conv": 2}),
     ("onnxruntime", stacked(16, 8, pads=[1] * 4), {"Conv": 2}),
     ("onnxruntime", stacked(16, 8, strides=[2, 2]), {"Conv": 2}),
+    ("openvino", lambda g, x: g.Softmax(g.Reshape(x, [2, -1, 3])), {"Transpose": 2}),
+    ("openvino", lambda g, x: g.Softmax(g.Reshape(x, [2, -1, 3]), axis=1), {"Transpose": 0}),
     ("openvino", smoothed(2), {"Resize": 0}),
     ("openvino", smoothed(8, nearest_mode="round_prefer_ceil"), {"Resize": 1, "DepthToSpace": 1}),
     ("openvino", smoothed(2, 8), {"DepthToSpace": 0}),

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +20,7 @@ from test_ops import check
 import graphferry as gf
 from graphferry import choosing
 from graphferry.backends import onnxruntime
-from graphferry.backends.openvino import runner
+from graphferry.backends.openvino import native, runner
 
 lenient = pytest.mark.filterwarnings("ignore:OpenVINO is not exact", "error:OpenVINO gets")
 strict = pytest.mark.filterwarnings("error:OpenVINO")
@@ -47,6 +48,9 @@ def test_random_graph(seed):
     for feed in feeds:
         for got, want in zip(engine.run(feed).values(), oracle.run(None, feed), strict=True):
             assert_close(got, want, 2e-5)
+    choosing.fix_sizes(engine.program, engine.program.values([feed[spec.name] for spec in engine.inputs]))
+    for got, want in zip(engine.run(feed).values(), oracle.run(None, feed), strict=True):
+        assert_close(got, want, 2e-5)
 
 
 @lenient
@@ -74,6 +78,7 @@ def test_real_models_run_wholly_on_it(name, test_data):
         ("(int32[1] x) => (int32[1] y) { c = Constant<value = int32 {3}>() y = Div(x, c) }", [-7], [2**31 - 1]),
         ("(float[1] x) => (int64[1] y) { y = Cast<to=7>(x) }", [-3.7], [1e12]),
         ("(float[2] x) => (float[2] y) { y = Relu(x) }", [1, -1], [1, np.nan]),
+        ("(float[2] x) => (float[2] y) { y = Relu(x) }", [3e38, 3e38], [1, -np.inf]),
         ("(float[2] x) => (float[2] y) { r = Sqrt(x) y = Relu(r) }", [1, 2], [1, -2]),
         (MASKED % "w = Where(k, x, low) s = Softmax<axis=1>(w) y = Relu(s)", [[1], [2]], [[1], [-2]]),
         (MASKED % "w = Mul(x, low) r = Relu(w) y = Add(r, x)", [[1], [2]], [[1], [0]]),
@@ -88,12 +93,15 @@ def test_values_that_it_would_mistreat(graph, fine, trap, recwarn):
 
 
 @strict
-def test_a_stray_index_is_an_error():
-    model = parse("(int64[N] i) => (float[N, 4] y) { [lookup] y = Gather(table, i) }", table=f32(10, 4))
-    engine = gf.compile(model, "openvino")
-    assert_same([engine(np.int64([9, -10]))], [f32(10, 4)[[9, 0]]])
+@pytest.mark.parametrize("stray", [10, -11])
+@pytest.mark.parametrize("index", ["Identity", "Neg"])
+def test_a_stray_index_is_an_error(index, stray):
+    body = f"j = {index}(i) [lookup] a = Gather(table, j) b = Gather(longer, j) y = Add(a, b)"
+    model = parse(f"(int64[N] i) => (float[N, 4] y) {{ {body} }}", table=f32(10, 4), longer=f32(20, 4))
+    engine, sign = gf.compile(model, "openvino"), -1 if index == "Neg" else 1
+    assert_same([engine(sign * np.int64([9, -10]))], stock(model, sign * np.int64([9, -10])))
     with pytest.raises(gf.Error, match="lookup"):
-        engine(np.int64([10]))
+        engine(sign * np.int64([0, stray]))
 
 
 @strict
@@ -116,7 +124,7 @@ def test_threads_keep_their_own_results():
 
 def test_a_model_that_it_gets_wrong_moves_to_onnx_runtime(monkeypatch):
     attempt = runner.Runner._attempt
-    monkeypatch.setattr(runner.Runner, "_attempt", lambda self, inputs: attempt(self, [inputs[0][::-1].copy()]))
+    monkeypatch.setattr(runner.Runner, "_attempt", lambda self, xs, on: attempt(self, [xs[0][::-1].copy()], on))
     engine = gf.compile(DENSE, "openvino", threads=1)
     engine(np.ones((3, 64), np.float32))  # A warm-up, which hides the fault.
     with pytest.warns(runner.Inexact, match="gets this model wrong"):
@@ -143,7 +151,7 @@ for case in map(random_layer, (1673, 1675, 1676)):
 def test_its_telemetry_is_never_loaded():
     code = """
 import sys, types
-from graphferry.backends.openvino.runner import core
+from graphferry.backends.openvino.native import core
 core()
 print([name for name in sys.modules if "telemetry" in name or "ovc" in name])
 sys.modules["openvino.tools.ovc"] = types.SimpleNamespace(convert_model="still there")
@@ -174,7 +182,7 @@ def test_auto_takes_the_faster_backend_if_it_agrees(delay, change, chosen, monke
 @pytest.mark.parametrize("backend", ["openvino", "auto"])
 def test_a_fault_at_a_later_size_is_caught(backend, monkeypatch):
     attempt = runner.Runner._attempt
-    monkeypatch.setattr(runner.Runner, "_attempt", lambda self, xs: attempt(self, [xs[0] + (len(xs[0]) == 5)]))
+    monkeypatch.setattr(runner.Runner, "_attempt", lambda r, xs, on: attempt(r, [xs[0] + (len(xs[0]) == 5)], on))
     slowed(monkeypatch, onnxruntime.Runner, 0.02)
     monkeypatch.setattr(choosing, "_FEWEST_RUNS", 3)
     engine = gf.compile(DENSE, backend, example=(f32(3, 64),), threads=1)
@@ -185,9 +193,40 @@ def test_a_fault_at_a_later_size_is_caught(backend, monkeypatch):
     assert_same(results, stock(DENSE, f32(5, 64)) * 3)
 
 
+def settle(engine, x):
+    """Runs it on `x` for long enough to earn a copy for that size, and waits for the copy."""
+    adaptive, threads = engine.program.steps[0].runner, set(threading.enumerate())
+    adaptive.adaptive, adaptive._patience = True, 0
+    for _ in range(3):
+        engine(x)
+    for thread in set(threading.enumerate()) - threads:
+        thread.join()
+    adaptive._patience = np.inf
+    return adaptive._fixed.sizes
+
+
+@strict
+def test_a_size_that_keeps_coming_gets_a_copy_of_its_own(monkeypatch):
+    engine, run, used = gf.compile(DENSE, "openvino", threads=1), native.Compiled.run, []
+    assert settle(engine, f32(3, 64)) == ((3, 64),) and settle(engine, f32(5, 64)) == ((5, 64),)
+    monkeypatch.setattr(native.Compiled, "run", lambda self, inputs: used.append(self.sizes) or run(self, inputs))
+    for x in f32(5, 64, seed=1), f32(3, 64, seed=2):
+        assert_same([engine(x)], stock(DENSE, x))
+    assert used == [((5, 64),), None]
+
+
+@strict
+def test_a_copy_that_differs_is_dropped(monkeypatch):
+    run = native.Compiled.run
+    monkeypatch.setattr(native.Compiled, "run", lambda self, xs: run(self, [xs[0] + (self.sizes is not None)]))
+    engine = gf.compile(DENSE, "openvino", threads=1)
+    assert settle(engine, f32(3, 64)) is None
+    assert_same([engine(f32(3, 64))], stock(DENSE, f32(3, 64)))
+
+
 def test_without_openvino(monkeypatch):
-    monkeypatch.setattr(runner, "installed", lambda: False)
-    monkeypatch.setattr(runner, "core", runner.core.__wrapped__)
+    monkeypatch.setattr(native, "installed", lambda: False)
+    monkeypatch.setattr(native, "core", native.core.__wrapped__)
     report = gf.benchmark(DENSE, runs=1, threads=1)
     assert report.backend == "onnxruntime" and "pip install" in report.skipped["openvino"]
 
@@ -201,4 +240,4 @@ def test_auto_times_openvino_alone_on_an_input_that_says_nothing(monkeypatch):
 def test_threads_are_pinned_only_if_they_take_every_core():
     model = parse("(float[64, 64] x) => (float[64, 64] y) { y = MatMul(x, x) }")
     runners = [gf.compile(model, "openvino", threads=n).program.steps[0].runner for n in (1, None)]
-    assert [runner._compiled.get_property("ENABLE_CPU_PINNING") for runner in runners] == [False, True]
+    assert [runner._general._compiled.get_property("ENABLE_CPU_PINNING") for runner in runners] == [False, True]

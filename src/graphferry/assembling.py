@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphferry.backends import onnxruntime
+from graphferry.backends.openvino import native as openvino_native
 from graphferry.backends.openvino import runner as openvino
 from graphferry.backends.openvino import support as openvino_support
 from graphferry.errors import UnsupportedError
@@ -30,7 +31,7 @@ def openvino_parts(model: ir.Model) -> tuple[ir.Model, list[Part]]:
 
 
 def on_openvino(model: ir.Model, threads: int | None) -> Program:
-    openvino.core()
+    openvino_native.core()
     return from_openvino_parts(*openvino_parts(model), threads)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphferry import assembling
 from graphferry.accuracy import TOLERANCES, compare
+from graphferry.backends.openvino import native
 from graphferry.backends.openvino import runner as openvino
 from graphferry.errors import Error
 from graphferry.examples import run_on_generated
@@ -25,7 +26,7 @@ def cpu_program(model: Model, backend: str, threads: int | None) -> tuple[str, P
     if backend != "auto":
         return backend, BUILDERS[backend](model.graph, threads)
     program = assembling.on_cpu(model.graph, threads)
-    rival = _faster_than(program, model, threads) if openvino.installed() else None
+    rival = _faster_than(program, model, threads) if native.installed() else None
     return ("onnxruntime", program) if rival is None else ("openvino", rival)
 
 
@@ -52,18 +53,27 @@ def _faster_than(program: Program, model: Model, threads: int | None) -> Program
         if not any(step.segment.backend == "openvino" for step in rival.steps):
             return None
         with warnings.catch_warnings(action="error", category=openvino.Inexact):
-            pairs = zip(rival.run(inputs), wanted, strict=True)
+            values = rival.values(inputs)
     except (Error, openvino.Inexact):
         return None
+    pairs = zip([values[number] for number in rival.outputs], wanted, strict=True)
     if any(isinstance(want, list) or compare(got, want, TOLERANCES["fp32"]).status == "failed" for got, want in pairs):
         return None
+    fix_sizes(rival, values)
     runners = [step.runner for step in rival.steps if step.segment.backend == "openvino"]
     for runner in runners:
         runner.checking = False  # On an input that says nothing, each timed call would run on both backends.
     faster = _wins(rival, program, inputs)
     for runner in runners:
-        runner.checking = runner.skips_new_sizes = True
+        runner.checking = runner.adaptive = True
     return rival if faster else None
+
+
+def fix_sizes(program: Program, values: dict[int, Any]) -> None:
+    """Gives each OpenVINO segment a copy for the sizes of these values, as later calls on them would."""
+    for step in program.steps:
+        if step.segment.backend == "openvino":
+            step.runner.fix_sizes([values[number] for number in step.inputs])
 
 
 def _wins(rival: Program, program: Program, inputs: list[Any]) -> bool:

@@ -2,13 +2,14 @@
 
 import math
 import platform
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from graphferry.graph import attributes, clone, constant
-from graphferry.graph.dims import shape_of
+from graphferry.graph.dims import Size, shape_of
 from graphferry.graph.folding import Folding
 from graphferry.passes import layers
 from graphferry.passes.affine import along, per_channel
@@ -37,11 +38,11 @@ def tuned_for(backend: str, model: ir.Model) -> ir.Model:
     return model
 
 
-def _before_activation(x: ir.Value) -> ir.Value:
+def _before_activation(x: ir.Value) -> ir.Value | None:
     for source, gate in either_order(made_by(x, "Mul")):
         if (sigmoid := made_by(gate, "Sigmoid")) and sigmoid.inputs[0] is source:
             return source
-    return operands(node)[0] if (node := made_by(x, *_FUSED)) else x
+    return node.inputs[0] if (node := made_by(x, *_FUSED)) else x
 
 
 def _blocked_channels(x: ir.Value, block: int = _BLOCK) -> int:
@@ -125,6 +126,11 @@ def shuffle_by_axes(g: Rewriter, node: ir.Node) -> ir.Value | None:
     return h.reshape(x, [batch, planes, h.compute("Mul", height, block), wide])
 
 
+def _is_plane(sizes: Sequence[Size]) -> bool:
+    """Whether these axes may hold enough elements to vectorise along."""
+    return math.prod(n if isinstance(n, int) else _SMALLEST_PLANE for n in sizes) >= _SMALLEST_PLANE
+
+
 @_LAST("Softmax", "LogSoftmax")
 def softmax_by_planes(g: Rewriter, node: ir.Node) -> ir.Value | None:
     """ONNX Runtime's own kernel moves the axis to the end and back, which takes several times as long."""
@@ -133,13 +139,24 @@ def softmax_by_planes(g: Rewriter, node: ir.Node) -> ir.Value | None:
         return None
     axis = node.attributes.get_int("axis", -1) % len(shape)
     length, *plane = shape[axis:]
-    if not isinstance(length, int) or not length or not plane:
-        return None
-    if math.prod(n if isinstance(n, int) else _SMALLEST_PLANE for n in plane) < _SMALLEST_PLANE:
+    if not isinstance(length, int) or not length or not _is_plane(plane):
         return None
     shifted = g.Sub(x, g.ReduceMax(x, [axis]))
     total = g.ReduceSum(powers := g.Exp(shifted), [axis])
     return g.Div(powers, total) if node.op_type == "Softmax" else g.Sub(shifted, g.Log(total))
+
+
+@_OPENVINO("Softmax")
+def short_rows_as_columns(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    """OpenVINO vectorises along the last axis, which a few classes don't fill."""
+    shape = shape_of(x := operands(node)[0]) or []
+    if len(shape) < 3 or node.attributes.get_int("axis", -1) not in (-1, len(shape) - 1):
+        return None
+    if shape[-1] not in range(2, 9) or not _is_plane(shape[-2:-1]):
+        return None
+    *batch, rows, columns = range(len(shape))
+    swap = partial(g.Transpose, perm=[*batch, columns, rows])
+    return swap(g.Softmax(swap(x), axis=rows))
 
 
 # Only OpenVINO, with its channels last, shuffles many channels cheaply. MNN's 3x3 kernels save products of their own.

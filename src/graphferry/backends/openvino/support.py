@@ -28,7 +28,7 @@ _ALL_TYPES = (_T.FLOAT, _T.INT64, _T.INT32, _T.UINT8, _T.BOOL)
 _KINDS = {_ANY_TYPE: _ALL_TYPES, _SIGNED: _ALL_TYPES[:3], _FLOAT: _ALL_TYPES[:1]}
 OPS = {op: types for ops, types in _KINDS.items() for op in ops.split()}  # op -> the types of its first input
 
-INT32 = np.iinfo(np.int32)
+_INT32 = np.iinfo(np.int32)
 _LIMITS = Registry()  # op -> function of its inputs and attributes that is false for the forms that differ
 # The position from which an op's inputs must be constants. Otherwise it ignores some, and crashes on others.
 _FIXED_FROM = {"Slice": 3} | dict.fromkeys(
@@ -53,7 +53,7 @@ def check(node: ir.Node) -> None:
         if 0 in list(value.shape) and not (op == "Resize" and value in node.inputs[1:3]):
             raise Decline("empty tensors are not supported")
         wide = constant(value) if value.dtype == _T.INT64 and (op != "Slice" or value is values[0]) else None
-        if wide is not None and wide.size and not INT32.min <= wide.min() <= wide.max() <= INT32.max:
+        if wide is not None and wide.size and not _INT32.min <= wide.min() <= wide.max() <= _INT32.max:
             raise Decline("a constant needs more than 32 bits")
     if op != "Split" and any(map(is_used, node.outputs[1:])):
         raise Decline("only its first output is supported")
@@ -117,6 +117,18 @@ def _split(x: Any, lengths: Any = None, *, axis: int = 0, num_outputs: int = 1) 
     return lengths is not None or (isinstance(x.shape[axis], int) and x.shape[axis] % num_outputs == 0)
 
 
+def input_bound(x: ir.Value) -> int:
+    """An integer input must lie in range(-bound, bound). Checking that before a run is quicker than watching it."""
+    return min([2**31, *filter(None, (_fixed_length(node) for node, slot in x.uses() if slot == 1))])
+
+
+def _fixed_length(node: Any) -> int | None:
+    """Of the axis that a node gathers from, if it is such a node and that is known."""
+    if node.op_type not in ("Gather", "GatherElements"):
+        return None
+    return length if isinstance(length := node.inputs[0].shape[node.attributes.get_int("axis", 0)], int) else None
+
+
 def watch(graph: ir.Graph) -> bool:
     """Adds a last output, which is finite unless a node met values that it would mistreat. False if none can."""
     nodes, g = list(graph), Builder(graph)
@@ -168,9 +180,10 @@ def _signs(g: Builder, node: ir.Node) -> list[ir.Value]:
     assert y.dtype is not None
     sized = (known := contents(y)) is not None and None not in list(known.flat)  # Shape arithmetic.
     if op in ("Gather", "GatherElements") and not sized:
+        if _fixed_length(node) and (constant(inputs[1]) is not None or inputs[1].is_graph_input()):
+            return []
         size = g.Cast(g.Gather(g.Shape(inputs[0]), node.attributes.get_int("axis", 0)), to=inputs[1].dtype)
-        fixed = constant(inputs[1]) is not None and isinstance(inputs[0].shape[node.attributes.get_int("axis", 0)], int)
-        return [] if fixed else [outside(inputs[1], g.Neg(size), size)]
+        return [outside(inputs[1], g.Neg(size), size)]
     if y.dtype.is_integer() and op in _EXACT_UP_TO and (not sized or op in ("Div", "Mod")):
         signs = [outside(x, -_EXACT_UP_TO[op], _EXACT_UP_TO[op]) for x in inputs]
         return signs + [g.Reciprocal(g.Cast(x, to=_T.FLOAT)) for x in inputs[1:] if op in ("Div", "Mod")]
