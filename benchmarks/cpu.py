@@ -140,7 +140,10 @@ def measure(name: str, work: Path, threads: int, rounds: int) -> dict[str, float
         elif source.is_dir():
             np.savez(arrays := work / "inputs.npz", **inputs)
             sides += [("Paddle", in_paddle(stack, source, arrays, threads, onednn)) for onednn in ("on", "")]
-        turns = np.array([[turn(seconds) for _, seconds in sides] for _ in range(rounds)])
+        turns, random = np.empty((rounds, len(sides))), np.random.default_rng(0)
+        for row in turns:  # In a new order each time, so that no side always follows the same one.
+            for index in random.permutation(len(sides)):
+                row[index] = turn(sides[index][1])
     # The machine's speed drifts, so each time is taken relative to the others of its round.
     speeds = np.median(turns / np.median(turns, axis=0), axis=1, keepdims=True)
     medians = sorted(zip(np.median(turns / speeds, axis=0) * 1e3, (side for side, _ in sides), strict=True))
@@ -164,7 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=NAMES)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=24)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--work", type=Path, help="keeps the exported models for the next run")
     args, rows = parser.parse_args(), []
     print(f"| Model | {' | '.join(COLUMNS)} | auto chose | built in |\n{'|---' * (len(COLUMNS) + 3)}|")
