@@ -60,6 +60,10 @@ def head(last, side=2):
     return write
 
 
+def along_time(**options):
+    return lambda g, x: g.Conv(g.Reshape(conv(g, x), [2, 32, -1]), g.w(32, 1, 3), g.w(32), group=32, **options)
+
+
 def shared_shuffle(g, x):
     y = g.ConvTranspose(x, g.w(3, 5, 2, 2), strides=[2, 2])
     return g.Add(g.Relu(y), y)
@@ -79,7 +83,17 @@ REWRITES = [
     ("onnxruntime", lambda g, x: g.Add(g.Relu(conv(g, x)), g.w(2, 32, 1, 1)), {"Add": 1}),
     ("onnxruntime", lambda g, x: g.Add(g.Relu(conv(g, x, 24)), 0.5), {"Add": 1}),
     ("onnxruntime", lambda g, x: g.PRelu(conv(g, x), g.w(32, 1, 1)), {"PRelu": 0}),
-    ("onnxruntime", lambda g, x: g.PRelu(conv(g, x), g.w(2, 1, 1, 1)), {"PRelu": 1}),
+    ("onnxruntime", lambda g, x: g.PRelu(conv(g, x), g.w(2, 1, 1, 1)), {"PRelu": 0, "Conv": 1}),
+    ("onnxruntime", lambda g, x: g.PRelu(x, g.Neg(x)), {"PRelu": 1}),
+    ("onnxruntime", lambda g, x: g.Mish(conv(g, x)), {"Mish": 0}),
+    ("onnxruntime", lambda g, x: g.ReduceMean(x, [-3]), {"MatMul": 1}),
+    ("onnxruntime", lambda g, x: g.ReduceSum(x, [1], keepdims=0), {"MatMul": 1}),
+    ("onnxruntime", lambda g, x: g.ReduceSum(x, [0], keepdims=0), {"MatMul": 1}),
+    ("onnxruntime", lambda g, x: g.ReduceSum(x, [-1]), {"MatMul": 0}),
+    ("onnxruntime", lambda g, x: g.ReduceSum(x, [0, 1]), {"MatMul": 0}),
+    ("onnxruntime", along_time(pads=[3, 1], strides=[2], dilations=[2], kernel_shape=[3]), {"Squeeze": 1}),
+    ("onnxruntime", along_time(auto_pad="SAME_LOWER", strides=[2]), {"Squeeze": 1}),
+    ("onnxruntime", lambda g, x: enlarged(g, x, 4), {"Resize": 1}),
     ("onnxruntime", gated, {"Mul": 1, "Conv": 3}),
     ("onnxruntime", excited(2, -1), {"ReduceMean": 0, "Resize": 0}),
     ("onnxruntime", excited(2), {"ReduceMean": 1}),
@@ -174,3 +188,20 @@ def test_a_softmax_by_planes_of_extreme_values(op, width):
     x[:, :, :1] = -np.inf
     wanted = getattr(torch.nn, op)(0)(torch.from_numpy(x)).numpy()
     np.testing.assert_allclose(gf.compile(model, "onnxruntime")(x), wanted, rtol=1e-5, atol=1e-37, strict=True)
+
+
+@pytest.mark.parametrize("op", ["Mish", "PRelu"])
+def test_spelled_out_activations_of_extreme_values(op):
+    torch = pytest.importorskip("torch")
+    operands = "x" if op == "Mish" else "x, slope"
+    model = parse(f"g (float[N] x) => (float[N] y) <float slope = {{0.25}}> {{ y = {op}({operands}) }}")
+    x = np.float32([-np.inf, np.inf, np.nan, 3e38, -3e38, 1e-30, *np.linspace(-80, 100, 721)])
+    wanted = (torch.nn.Mish() if op == "Mish" else torch.nn.PReLU())(torch.from_numpy(x)).detach().numpy()
+    np.testing.assert_allclose(gf.compile(model, "onnxruntime")(x), wanted, rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 70), (2, 3, 0)])
+def test_an_empty_sum_of_planes(shape):
+    model = parse("g (float[N, 3, W] x) => (float[N, 1, W] y) <int64[1] axes = {1}> { y = ReduceSum(x, axes) }")
+    x = np.zeros(shape, np.float32)
+    assert gf.compile(model, "onnxruntime")(x).shape == x.sum(1, keepdims=True).shape

@@ -2,16 +2,13 @@
 
 import math
 import platform
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from graphferry.graph import attributes, clone, constant
-from graphferry.graph.dims import Size, shape_of
-from graphferry.graph.folding import Folding
-from graphferry.passes import layers
+from graphferry.graph import clone, constant
+from graphferry.passes import detours, layers
 from graphferry.passes.affine import along, per_channel
 from graphferry.passes.matching import Rewriter, Rules, either_order, ints, keeps_shape, made_by, only_from, operands
 from graphferry.passes.rewriting import prune, rewrite
@@ -19,9 +16,8 @@ from graphferry.passes.rewriting import prune, rewrite
 # On x86-64, ONNX Runtime keeps images in blocks of channels for as long as it meets only convolutions and a few others.
 # Any other op costs a change of layout on each side.
 _BLOCKED, _ALL, _OPENVINO, _PLANAR = Rules(), Rules(), Rules(), Rules()
-_LAST = Rules()  # For ONNX Runtime, once no other rule needs the nodes that these take apart.
+_DETOURS = {"onnxruntime": detours.ONNXRUNTIME, "openvino": detours.OPENVINO}
 _BLOCK = 16  # With AVX-512, and half that without.
-_SMALLEST_PLANE = 64
 _FUSED = ("Relu", "HardSwish", "HardSigmoid", "Clip", "LeakyRelu", "Sigmoid", "Tanh")
 
 
@@ -32,8 +28,8 @@ def tuned_for(backend: str, model: ir.Model) -> ir.Model:
     model = clone(model)
     with np.errstate(all="ignore"):
         rewrite(model.graph, rules, simplify=False)
-        if backend == "onnxruntime":
-            rewrite(model.graph, _LAST, simplify=False)
+        if backend in _DETOURS:  # Last, as the other rules need the nodes that these take apart.
+            rewrite(model.graph, _DETOURS[backend], simplify=False)
     prune(model.graph)
     return model
 
@@ -92,8 +88,7 @@ def gate_at_full_size(g: Rewriter, node: ir.Node) -> ir.Value | None:
         if _blocked_channels(x, _BLOCK // 2) and _blocked_channels(gate, _BLOCK // 2):
             sides = list(x.shape[2:])
             if list(gate.shape) == [*x.shape[:2], 1, 1] and all(isinstance(n, int) and n > 1 for n in sides):
-                repeating = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
-                return g.Mul(x, g.Resize(gate, None, np.array([1, 1, *sides], np.float32), **repeating))
+                return g.Mul(x, g.Resize(gate, None, np.array([1, 1, *sides], np.float32), **layers.REPEATING))
     return None
 
 
@@ -106,57 +101,6 @@ def gate_with_residual(g: Rewriter, node: ir.Node) -> ir.Value | None:
             if first is x and small and made_by(gate, "Sigmoid", "HardSigmoid"):
                 return g.Mul(x, g.Add(gate, np.float32(1)))
     return None
-
-
-@_LAST("DepthToSpace")
-def shuffle_by_axes(g: Rewriter, node: ir.Node) -> ir.Value | None:
-    """ONNX Runtime's own kernel goes element by element, where a Transpose that moves one axis is vectorised."""
-    x, block = operands(node)[0], attributes(node)["blocksize"]
-    if x.dtype != ir.DataType.FLOAT or x.shape is None or len(x.shape) != 4:
-        return None
-    h = Folding(g.graph, g.origin, before=node)
-    batch, channels, height, width = h.sizes(x)
-    planes, wide = h.compute("Div", channels, block**2), h.compute("Mul", width, block)
-    if node.attributes.get_string("mode", "DCR") == "DCR":
-        outer, rows = batch, h.compute("Mul", planes, height)
-    else:
-        outer, rows = h.compute("Mul", batch, planes), height
-    x = h.move_axis(h.reshape(x, [h.compute("Mul", outer, block), block, h.compute("Mul", rows, width)]), 1, 2)
-    x = h.move_axis(h.reshape(x, [outer, block, rows, wide]), 1, 2)
-    return h.reshape(x, [batch, planes, h.compute("Mul", height, block), wide])
-
-
-def _is_plane(sizes: Sequence[Size]) -> bool:
-    """Whether these axes may hold enough elements to vectorise along."""
-    return math.prod(n if isinstance(n, int) else _SMALLEST_PLANE for n in sizes) >= _SMALLEST_PLANE
-
-
-@_LAST("Softmax", "LogSoftmax")
-def softmax_by_planes(g: Rewriter, node: ir.Node) -> ir.Value | None:
-    """ONNX Runtime's own kernel moves the axis to the end and back, which takes several times as long."""
-    x = operands(node)[0]
-    if x.dtype != ir.DataType.FLOAT or not (shape := shape_of(x)):
-        return None
-    axis = node.attributes.get_int("axis", -1) % len(shape)
-    length, *plane = shape[axis:]
-    if not isinstance(length, int) or not length or not _is_plane(plane):
-        return None
-    shifted = g.Sub(x, g.ReduceMax(x, [axis]))
-    total = g.ReduceSum(powers := g.Exp(shifted), [axis])
-    return g.Div(powers, total) if node.op_type == "Softmax" else g.Sub(shifted, g.Log(total))
-
-
-@_OPENVINO("Softmax")
-def short_rows_as_columns(g: Rewriter, node: ir.Node) -> ir.Value | None:
-    """OpenVINO vectorises along the last axis, which a few classes don't fill."""
-    shape = shape_of(x := operands(node)[0]) or []
-    if len(shape) < 3 or node.attributes.get_int("axis", -1) not in (-1, len(shape) - 1):
-        return None
-    if shape[-1] not in range(2, 9) or not _is_plane(shape[-2:-1]):
-        return None
-    *batch, rows, columns = range(len(shape))
-    swap = partial(g.Transpose, perm=[*batch, columns, rows])
-    return swap(g.Softmax(swap(x), axis=rows))
 
 
 # Only OpenVINO, with its channels last, shuffles many channels cheaply. MNN's 3x3 kernels save products of their own.

@@ -15,6 +15,7 @@ from graphferry.passes.affine import stored_like
 from graphferry.passes.matching import Rewriter, Rules, made_by, only_from, operands
 
 RULES = Rules()
+REPEATING = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu")
 _MOST_SPREAD = 32  # Channels of a layer that is worth running on a whole square, though most products are then of 0.
 _FEWEST_SAVED = 48  # Input channels. With fewer, the shuffle costs more than the products that it saves.
@@ -102,15 +103,15 @@ def activation_first(g: Rewriter, node: ir.Node) -> ir.Value | None:
     return found and g.DepthToSpace(g.like(node, found[0]), blocksize=found[1])
 
 
-def _enlargement(value: ir.Value, reader: ir.Node) -> int:
+def repeats(node: ir.Node | None) -> int:
     """The power of two by which a Resize repeats each pixel in both directions, or else 1."""
-    if (node := only_from(value, reader, "Resize")) is None:
+    if node is None:
         return 1
     options, scales = attributes(node), constant(operands(node, 3)[2])
     grid = options.get("coordinate_transformation_mode", "half_pixel")
     rounding = options.get("nearest_mode", "round_prefer_floor")
-    repeats = (grid, rounding) == ("asymmetric", "floor") or (grid == "half_pixel" and rounding.startswith("round"))
-    if not repeats or options.get("mode", "nearest") != "nearest" or "axes" in options or scales is None:
+    aligned = (grid, rounding) == ("asymmetric", "floor") or (grid == "half_pixel" and rounding.startswith("round"))
+    if not aligned or options.get("mode", "nearest") != "nearest" or "axes" in options or scales is None:
         return 1
     return next((n for n in (2, 4, 8, 16, 32) if scales.tolist() == [1, 1, n, n]), 1)
 
@@ -126,7 +127,7 @@ def repeated_pixels(g: Rewriter, node: ir.Node, most_outputs: float) -> ir.Value
     widths: list[Any] = [shape[1] if (shape := shape_of(part)) else None for part in parts]
     if not all(isinstance(n, int) for n in widths):
         return None
-    factors = [_enlargement(part, reader) for part in parts]
+    factors = [repeats(only_from(part, reader, "Resize")) for part in parts]
     repeated = np.repeat(np.greater(factors, 1), widths)
     if repeated.sum() < _FEWEST_SAVED:
         return None
