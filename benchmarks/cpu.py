@@ -8,6 +8,7 @@ It needs the test extra, timm with torchvision, GRAPHFERRY_TEST_DATA, and for th
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -15,9 +16,12 @@ import sys
 import tempfile
 import time
 import timeit
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -33,6 +37,7 @@ from graphferry.writers import onnx as onnx_writer
 NAMES = ("ocr_det", "ocr_rec", "resnet50", "mobilenetv3", "minilm", "mobilefacenet", "ultraface_rfb320")
 COLUMNS = ("auto", "base install", "ONNX Runtime", "OpenVINO", "Paddle", "MNN")
 TURN_SECONDS, REST_SECONDS = 0.1, 0.1  # The rest lets the last side's threads stop spinning.
+ROUNDS_PER_BUILD = 8  # Two builds of one side can differ by 3%.
 IN_PADDLE = """
 import json, sys, time
 import numpy as np
@@ -114,40 +119,56 @@ def turn(seconds: Timer) -> float:
     return statistics.median(times)
 
 
-def measure(name: str, work: Path, threads: int, rounds: int) -> dict[str, float | str]:
-    source, plain, inputs = prepared(name, work)
+def in_onnxruntime(plain: Path, threads: int) -> Any:
     options = _runtime().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = _runtime().InferenceSession(str(plain), options, ["CPUExecutionProvider"])
+    return _runtime().InferenceSession(str(plain), options, ["CPUExecutionProvider"])
+
+
+def in_openvino(plain: Path, inputs: dict[str, np.ndarray], threads: int) -> Timer:
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
     request = core().compile_model(str(plain), "CPU", settings).create_infer_request()
-    model = gf.load(source)
-    start = time.perf_counter()
-    auto = gf.compile(model, threads=threads)
-    build, base = time.perf_counter() - start, gf.compile(model, "onnxruntime", threads=threads)
-    for engine in (auto, base):
-        for got, want in zip(engine.run(inputs).values(), session.run(None, inputs), strict=True):
+    return timer(partial(request.infer, inputs, share_inputs=True))
+
+
+def measure(name: str, work: Path, threads: int, rounds: int) -> dict[str, float | str]:
+    source, plain, inputs = prepared(name, work)
+    model, wanted, builds = gf.load(source), in_onnxruntime(plain, threads).run(None, inputs), []
+
+    def ours(backend: str) -> Timer:
+        start = time.perf_counter()
+        engine = gf.compile(model, backend, threads=threads)
+        if backend == "auto":
+            builds.append((engine.backend, time.perf_counter() - start))
+        for got, want in zip(engine.run(inputs).values(), wanted, strict=True):
             assert (result := compare(got, want, TOLERANCES["fp32"])), (name, engine, result)
+        return timer(partial(engine.run, inputs))
+
     sides = [
-        ("auto", timer(lambda: auto.run(inputs))),
-        ("base install", timer(lambda: base.run(inputs))),
-        ("ONNX Runtime", timer(lambda: session.run(None, inputs))),
-        ("OpenVINO", timer(lambda: request.infer(inputs, share_inputs=True))),
+        ("auto", partial(ours, "auto")),
+        ("base install", partial(ours, "onnxruntime")),
+        ("ONNX Runtime", lambda: timer(partial(in_onnxruntime(plain, threads).run, None, inputs))),
+        ("OpenVINO", partial(in_openvino, plain, inputs, threads)),
     ]
     with ExitStack() as stack:
         if source.suffix == ".mnn":
-            sides.append(("MNN", in_mnn(source, inputs, [spec.name for spec in model.outputs], threads)))
+            sides.append(("MNN", partial(in_mnn, source, inputs, [spec.name for spec in model.outputs], threads)))
         elif source.is_dir():
             np.savez(arrays := work / "inputs.npz", **inputs)
-            sides += [("Paddle", in_paddle(stack, source, arrays, threads, onednn)) for onednn in ("on", "")]
+            sides += [("Paddle", partial(in_paddle, stack, source, arrays, threads, onednn)) for onednn in ("on", "")]
         turns, random = np.empty((rounds, len(sides))), np.random.default_rng(0)
-        for row in turns:  # In a new order each time, so that no side always follows the same one.
-            for index in random.permutation(len(sides)):
-                row[index] = turn(sides[index][1])
+        for rows in np.array_split(turns, math.ceil(rounds / ROUNDS_PER_BUILD)):
+            stack.close()
+            timers = {index: sides[index][1]() for index in random.permutation(len(sides))}
+            for row in rows:  # In a new order each time, so that no side always follows the same one.
+                for index in random.permutation(len(sides)):
+                    row[index] = turn(timers[index])
     # The machine's speed drifts, so each time is taken relative to the others of its round.
     speeds = np.median(turns / np.median(turns, axis=0), axis=1, keepdims=True)
     medians = sorted(zip(np.median(turns / speeds, axis=0) * 1e3, (side for side, _ in sides), strict=True))
-    return {side: float(ms) for ms, side in reversed(medians)} | {"chose": auto.backend, "build s": build}
+    chosen, seconds = zip(*builds, strict=True)
+    chose = ", ".join(f"{backend} {count}" for backend, count in Counter(chosen).most_common())
+    return {side: float(ms) for ms, side in reversed(medians)} | {"chose": chose, "build s": statistics.median(seconds)}
 
 
 def fixed_costs() -> str:
