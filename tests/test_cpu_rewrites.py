@@ -52,6 +52,16 @@ def pyramid(g, x):
     return g.Relu(g.Conv(g.Concat(*levels, axis=1), g.w(7, 62, 3, 3), pads=[1] * 4))
 
 
+def level(gated, biased, inputs=3, stride=2):
+    def write(g, x):
+        top = g.Resize(g.Conv(x, g.w(48, 3, stride, stride), strides=[stride] * 2), None, np.float32([1, 1, 2, 2]))
+        y = g.Conv(g.Relu(conv(g, x, inputs)), g.w(48, inputs, 1, 1), *[g.w(48)] * biased)
+        y = g.Mul(g.Sigmoid(g.GlobalAveragePool(y)), y) if gated else y
+        return g.Conv(g.Add(top, y), g.w(5, 48, 3, 3), g.w(5), pads=[1] * 4)
+
+    return write
+
+
 def head(last, side=2):
     def write(g, x):
         y = g.Relu(g.ConvTranspose(x, g.w(3, 5, side, side), g.w(5), strides=[side] * 2))
@@ -205,3 +215,18 @@ def test_an_empty_sum_of_planes(shape):
     model = parse("g (float[N, 3, W] x) => (float[N, 1, W] y) <int64[1] axes = {1}> { y = ReduceSum(x, axes) }")
     x = np.zeros(shape, np.float32)
     assert gf.compile(model, "onnxruntime")(x).shape == x.sum(1, keepdims=True).shape
+
+
+@pytest.mark.filterwarnings("error:OpenVINO")
+@pytest.mark.parametrize(
+    ("write", "batch", "rewritten"),
+    [
+        (level(gated=False, biased=True), N, True),
+        (level(gated=True, biased=True), 1, True),
+        (level(gated=True, biased=False), 1, True),
+        (level(gated=True, biased=True), 2, False),
+        (level(gated=False, biased=False, inputs=20), 1, False),
+    ],
+)
+def test_a_level_of_a_pyramid(write, batch, rewritten):
+    check("openvino", Case("rewrite", write, f(batch, 3, 6, 10)), {"Resize": 1 - rewritten})

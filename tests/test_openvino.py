@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +25,17 @@ lenient = pytest.mark.filterwarnings("ignore:OpenVINO is not exact", "error:Open
 strict = pytest.mark.filterwarnings("error:OpenVINO")
 DENSE = parse("(float[N, 64] x) => (float[N, 64] y) { h = MatMul(x, w) y = Relu(h) }", w=f32(64, 64))
 MASKED = "(float[2,1] x) => (float[2,1] y) <float low = {-inf}, float zero = {0}> { k = Greater(x, zero) %s }"
+
+
+def settle(engine, x):
+    """Runs it on `x` for long enough to earn a copy for that size, and waits for the copy."""
+    adaptive = engine.program.steps[0].runner
+    adaptive.adaptive, adaptive._patience = True, 0
+    for _ in range(3):
+        engine(x)
+    adaptive._fixer.join()
+    adaptive._patience = np.inf
+    return adaptive._fixed.sizes
 
 
 @lenient
@@ -66,8 +76,10 @@ def test_real_models_run_wholly_on_it(name, test_data):
     engine = gf.compile(folder, "openvino", threads=1)
     assert [segment.backend for segment in engine.placement] == ["openvino"]
     for n in 0, 1:
-        got = engine.run(dict(np.load(folder / f"inputs{n}.npz")))
-        assert_same(got.values(), np.load(folder / f"expected{n}.npz").values(), 1e-4)
+        inputs, wanted = dict(np.load(folder / f"inputs{n}.npz")), np.load(folder / f"expected{n}.npz").values()
+        assert_same(engine.run(inputs).values(), wanted, 1e-4)
+        assert settle(engine, *inputs.values()) == tuple(x.shape for x in inputs.values())
+        assert_same(engine.run(inputs).values(), wanted, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -123,8 +135,8 @@ def test_threads_keep_their_own_results():
 
 
 def test_a_model_that_it_gets_wrong_moves_to_onnx_runtime(monkeypatch):
-    attempt = runner.Runner._attempt
-    monkeypatch.setattr(runner.Runner, "_attempt", lambda self, xs, on: attempt(self, [xs[0][::-1].copy()], on))
+    run = native.Compiled.run
+    monkeypatch.setattr(native.Compiled, "run", lambda self, xs: run(self, [xs[0][::-1].copy()]))
     engine = gf.compile(DENSE, "openvino", threads=1)
     engine(np.ones((3, 64), np.float32))  # A warm-up, which hides the fault.
     with pytest.warns(runner.Inexact, match="gets this model wrong"):
@@ -181,8 +193,8 @@ def test_auto_takes_the_faster_backend_if_it_agrees(delay, change, chosen, monke
 
 @pytest.mark.parametrize("backend", ["openvino", "auto"])
 def test_a_fault_at_a_later_size_is_caught(backend, monkeypatch):
-    attempt = runner.Runner._attempt
-    monkeypatch.setattr(runner.Runner, "_attempt", lambda r, xs, on: attempt(r, [xs[0] + (len(xs[0]) == 5)], on))
+    run = native.Compiled.run
+    monkeypatch.setattr(native.Compiled, "run", lambda self, xs: run(self, [xs[0] + (len(xs[0]) == 5)]))
     slowed(monkeypatch, onnxruntime.Runner, 0.02)
     monkeypatch.setattr(choosing, "_FEWEST_RUNS", 3)
     engine = gf.compile(DENSE, backend, example=(f32(3, 64),), threads=1)
@@ -193,23 +205,11 @@ def test_a_fault_at_a_later_size_is_caught(backend, monkeypatch):
     assert_same(results, stock(DENSE, f32(5, 64)) * 3)
 
 
-def settle(engine, x):
-    """Runs it on `x` for long enough to earn a copy for that size, and waits for the copy."""
-    adaptive, threads = engine.program.steps[0].runner, set(threading.enumerate())
-    adaptive.adaptive, adaptive._patience = True, 0
-    for _ in range(3):
-        engine(x)
-    for thread in set(threading.enumerate()) - threads:
-        thread.join()
-    adaptive._patience = np.inf
-    return adaptive._fixed.sizes
-
-
 @strict
 def test_a_size_that_keeps_coming_gets_a_copy_of_its_own(monkeypatch):
-    engine, run, used = gf.compile(DENSE, "openvino", threads=1), native.Compiled.run, []
+    engine, run, used = gf.compile(DENSE, "openvino", threads=1), runner._Watched.run, []
     assert settle(engine, f32(3, 64)) == ((3, 64),) and settle(engine, f32(5, 64)) == ((5, 64),)
-    monkeypatch.setattr(native.Compiled, "run", lambda self, inputs: used.append(self.sizes) or run(self, inputs))
+    monkeypatch.setattr(runner._Watched, "run", lambda self, inputs: used.append(self.sizes) or run(self, inputs))
     for x in f32(5, 64, seed=1), f32(3, 64, seed=2):
         assert_same([engine(x)], stock(DENSE, x))
     assert used == [((5, 64),), None]
@@ -217,8 +217,8 @@ def test_a_size_that_keeps_coming_gets_a_copy_of_its_own(monkeypatch):
 
 @strict
 def test_a_copy_that_differs_is_dropped(monkeypatch):
-    run = native.Compiled.run
-    monkeypatch.setattr(native.Compiled, "run", lambda self, xs: run(self, [xs[0] + (self.sizes is not None)]))
+    run = runner._Watched.run
+    monkeypatch.setattr(runner._Watched, "run", lambda self, xs: run(self, [xs[0] + (self.sizes is not None)]))
     engine = gf.compile(DENSE, "openvino", threads=1)
     assert settle(engine, f32(3, 64)) is None
     assert_same([engine(f32(3, 64))], stock(DENSE, f32(3, 64)))
@@ -240,4 +240,11 @@ def test_auto_times_openvino_alone_on_an_input_that_says_nothing(monkeypatch):
 def test_threads_are_pinned_only_if_they_take_every_core():
     model = parse("(float[64, 64] x) => (float[64, 64] y) { y = MatMul(x, x) }")
     runners = [gf.compile(model, "openvino", threads=n).program.steps[0].runner for n in (1, None)]
-    assert [runner._general._compiled.get_property("ENABLE_CPU_PINNING") for runner in runners] == [False, True]
+    assert [runner._general._native._compiled.get_property("ENABLE_CPU_PINNING") for runner in runners] == [False, True]
+
+
+@pytest.mark.parametrize(("leads", "wins"), [([3], True), ([0.7, 1.2, 1.2, 1.2, 1.2], True), ([0.8, 0.8], False)])
+def test_one_disturbed_turn_does_not_decide_the_race(leads, wins, monkeypatch):
+    times = [seconds for lead in leads for seconds in (lead, 1)]
+    monkeypatch.setattr(choosing, "_seconds", lambda *_: times.pop(0))
+    assert choosing._wins(None, None, []) == wins and not times

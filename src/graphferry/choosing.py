@@ -1,6 +1,7 @@
 """Builds a program for the CPU. For `auto`, it times the installed backends and keeps the fastest."""
 
 import math
+import statistics
 import time
 import warnings
 from typing import Any
@@ -17,7 +18,7 @@ from graphferry.program import Program
 BUILDERS = {"onnxruntime": assembling.on_cpu, "openvino": assembling.on_openvino, "mnn": assembling.on_mnn}
 SHORTEST_RACED = 3e-4  # seconds; on less, OpenVINO's cost for each call outweighs any gain
 _MOST_SEGMENTS = 5
-_MOST_ROUNDS, _CLEAR_LEAD = 4, 0.2
+_CLEAR_LEADS = (0.7, 0.1, 0, 0, 0)  # After each round, the log of a ratio by which one side must have won them all.
 _FEWEST_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 10, 0.15, 0.5
 
 
@@ -78,12 +79,12 @@ def fix_sizes(program: Program, values: dict[int, Any]) -> None:
 
 def _wins(rival: Program, program: Program, inputs: list[Any]) -> bool:
     """They take turns until one is clearly ahead, as a machine's speed drifts by more than they may differ."""
-    lead = 0.0
-    for _ in range(_MOST_ROUNDS):
-        lead += math.log(_seconds(program, inputs) / _seconds(rival, inputs))
-        if abs(lead) > _CLEAR_LEAD:
+    leads = []
+    for clear in _CLEAR_LEADS:
+        leads.append(math.log(_seconds(program, inputs) / _seconds(rival, inputs)))
+        if min(leads) > clear or max(leads) < -clear:
             break
-    return lead > 0
+    return statistics.median(leads) > 0
 
 
 def _seconds(program: Program, inputs: list[Any]) -> float:

@@ -106,5 +106,6 @@ def gate_with_residual(g: Rewriter, node: ir.Node) -> ir.Value | None:
 # Only OpenVINO, with its channels last, shuffles many channels cheaply. MNN's 3x3 kernels save products of their own.
 _OPENVINO("ConvTranspose")(layers.disjoint_windows)
 _OPENVINO("Conv")(partial(layers.repeated_pixels, most_outputs=math.inf))
+_OPENVINO("Conv")(layers.pyramid_level)
 _PLANAR("ConvTranspose")(layers.narrow_disjoint_windows)
 _PLANAR("Conv")(partial(layers.repeated_pixels, most_outputs=32))

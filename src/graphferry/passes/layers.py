@@ -12,13 +12,14 @@ import onnx_ir as ir
 from graphferry.graph import attributes, constant
 from graphferry.graph.dims import shape_of
 from graphferry.passes.affine import stored_like
-from graphferry.passes.matching import Rewriter, Rules, made_by, only_from, operands
+from graphferry.passes.matching import Rewriter, Rules, either_order, made_by, only_from, operands
 
 RULES = Rules()
 REPEATING = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu")
 _MOST_SPREAD = 32  # Channels of a layer that is worth running on a whole square, though most products are then of 0.
 _FEWEST_SAVED = 48  # Input channels. With fewer, the shuffle costs more than the products that it saves.
+_MOST_GATED = 2**20  # Products that make a layer's weights, in each run.
 # Which of a 3-wide window's taps read each of two neighbours, for the last pixel of one and the first of the next.
 _TAPS = np.array([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]], np.float64)
 
@@ -143,6 +144,42 @@ def repeated_pixels(g: Rewriter, node: ir.Node, most_outputs: float) -> ir.Value
     y = g.Slice(g.DepthToSpace(squares, blocksize=2), [1, 1], [-1, -1], [2, 3])
     rest = [part for part, n in zip(parts, factors, strict=True) if n == 1]
     return g.Add(y, g.like(node, _joined(g, rest), np.ascontiguousarray(w[:, ~repeated]))) if rest else y
+
+
+def pyramid_level(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    """A 3x3 convolution of a widened image plus an enlarged one takes each at its own size, and the sum is never made.
+
+    The widening goes into the window's weights. If a gate follows it, they are computed for the one image.
+    """
+    layer, total = _layer(node, 3, 1, 1), only_from(node.inputs[0], node, "Add")
+    if layer is None or total is None:
+        return None
+    for wide, enlarged in either_order(total):
+        resize, product = only_from(enlarged, total, "Resize"), only_from(wide, total, "Mul")
+        for plain, gate in either_order(product) or [(wide, None)]:
+            conv = only_from(plain, product or total, "Conv")
+            if conv is None or resize is None or repeats(resize) == 1 or (lateral := _layer(conv, 1, 1, 0)) is None:
+                continue
+            (w, _), (mixing, bias), channels = layer, lateral, len(lateral[0])
+            if channels < max(_FEWEST_SAVED, 3 * mixing.shape[1]) or not _same_image(plain, enlarged):
+                continue
+            if gate is None:
+                weights: Any = np.einsum("ocyx,ci->oiyx", w, mixing[:, :, 0, 0], dtype=np.float64).astype(w.dtype)
+            elif shape_of(gate) == [1, channels, 1, 1] and w.size * mixing.shape[1] <= _MOST_GATED:
+                terms = np.einsum("ocyx,ci->coiyx", w, mixing[:, :, 0, 0]).reshape(channels, -1)
+                weights = g.Reshape(g.MatMul(g.Flatten(gate), terms), [len(w), mixing.shape[1], 3, 3])
+            else:
+                continue
+            if bias is not None:  # It is the same for every pixel, so it can join the small image.
+                shift = bias[:, None, None] if gate is None else g.Mul(gate, bias[:, None, None])
+                enlarged = g.like(resize, g.Add(resize.inputs[0], shift), *resize.inputs[1:])
+            return g.Add(g.like(node, conv.inputs[0], weights), g.like(node, enlarged, *node.inputs[1:]))
+    return None
+
+
+def _same_image(x: ir.Value, y: ir.Value) -> bool:
+    """Whether neither is broadcast in their sum."""
+    return (shape := shape_of(x)) is not None and shape == shape_of(y)
 
 
 def _joined(g: Rewriter, parts: list[ir.Value]) -> ir.Value:

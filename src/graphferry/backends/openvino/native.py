@@ -4,8 +4,7 @@ import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -61,30 +60,14 @@ def _threading(threads: int | None) -> dict[str, Any]:
     return {"INFERENCE_NUM_THREADS": threads} | ({"ENABLE_CPU_PINNING": False} if threads < cores else {})
 
 
-@contextmanager
-def _loading() -> Iterator[None]:
-    try:
-        yield
-    except BackendError:
-        raise
-    except Exception as error:  # Its exception classes share no other base.
-        raise BackendError(f"OpenVINO cannot load the model: {printable(' '.join(str(error).split()))}") from error
-
-
-def read(onnx: bytes) -> Any:
-    with _loading():
-        return core().read_model(onnx)
-
-
 class Compiled:
-    """A model from `read`, for any sizes that it takes or only for the inputs' `sizes`."""
-
-    def __init__(self, model: Any, threads: int | None, sizes: Sequence[tuple[int, ...]] | None = None) -> None:
-        self.sizes = sizes
-        with _loading():
-            if sizes is not None:
-                (model := model.clone()).reshape(dict(enumerate(map(list, sizes))))
-            self._compiled = core().compile_model(model, "CPU", _SETTINGS | _threading(threads))
+    def __init__(self, onnx: bytes, threads: int | None) -> None:
+        try:
+            self._compiled = core().compile_model(core().read_model(onnx), "CPU", _SETTINGS | _threading(threads))
+        except BackendError:
+            raise
+        except Exception as error:  # Its exception classes share no other base.
+            raise BackendError(f"OpenVINO cannot load the model: {printable(' '.join(str(error).split()))}") from error
         self._tensor = sys.modules["openvino"].Tensor
         self._one_thread = self._compiled.get_property("INFERENCE_NUM_THREADS") == 1
         self._idle = [self._compiled.create_infer_request()]  # A request serves one thread at a time.
