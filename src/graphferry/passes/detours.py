@@ -76,7 +76,8 @@ def sum_of_planes(g: Rewriter, node: ir.Node) -> ir.Value | None:
     h = Folding(g.graph, g.origin, before=node)
     outer, plane = h.sizes(x, 0, axis), h.sizes(x, axis + 1)
     shares = np.full((1, count), 1 if node.op_type == "ReduceSum" else 1 / count, np.float32)
-    total = h.MatMul(shares, h.reshape(x, [*outer, count, h.product(plane)]))
+    rows = h.Expand(shares, h.vector([*outer, 1, count]))  # Release 1.30 can't broadcast them to an empty batch.
+    total = h.MatMul(rows, h.reshape(x, [*outer, count, h.product(plane)]))
     return h.reshape(total, [*outer, *[1] * (node.attributes.get_int("keepdims") != 0), *plane])
 
 
