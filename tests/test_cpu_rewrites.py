@@ -52,9 +52,9 @@ def pyramid(g, x):
     return g.Relu(g.Conv(g.Concat(*levels, axis=1), g.w(7, 62, 3, 3), pads=[1] * 4))
 
 
-def level(gated, biased, inputs=3, stride=2):
+def level(gated, biased, inputs=3):
     def write(g, x):
-        top = g.Resize(g.Conv(x, g.w(48, 3, stride, stride), strides=[stride] * 2), None, np.float32([1, 1, 2, 2]))
+        top = g.Resize(g.Conv(x, g.w(48, 3, 2, 2), strides=[2, 2]), None, np.float32([1, 1, 2, 2]))
         y = g.Conv(g.Relu(conv(g, x, inputs)), g.w(48, inputs, 1, 1), *[g.w(48)] * biased)
         y = g.Mul(g.Sigmoid(g.GlobalAveragePool(y)), y) if gated else y
         return g.Conv(g.Add(top, y), g.w(5, 48, 3, 3), g.w(5), pads=[1] * 4)

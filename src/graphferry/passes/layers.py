@@ -163,13 +163,14 @@ def pyramid_level(g: Rewriter, node: ir.Node) -> ir.Value | None:
             (w, _), (mixing, bias), channels = layer, lateral, len(lateral[0])
             if channels < max(_FEWEST_SAVED, 3 * mixing.shape[1]) or not _same_image(plain, enlarged):
                 continue
-            if gate is None:
-                weights: Any = np.einsum("ocyx,ci->oiyx", w, mixing[:, :, 0, 0], dtype=np.float64).astype(w.dtype)
-            elif shape_of(gate) == [1, channels, 1, 1] and w.size * mixing.shape[1] <= _MOST_GATED:
-                terms = np.einsum("ocyx,ci->coiyx", w, mixing[:, :, 0, 0]).reshape(channels, -1)
-                weights = g.Reshape(g.MatMul(g.Flatten(gate), terms), [len(w), mixing.shape[1], 3, 3])
-            else:
+            if gate and (shape_of(gate) != [1, channels, 1, 1] or w.size * mixing.shape[1] > _MOST_GATED):
                 continue
+            terms = np.einsum(f"ocyx,ci->{'c' if gate else ''}oiyx", w, mixing[:, :, 0, 0], dtype=np.float64)
+            if (stored := stored_like(plain, terms)) is None:
+                continue
+            weights = stored[0]
+            if gate:
+                weights = g.Reshape(g.MatMul(g.Flatten(gate), weights.reshape(channels, -1)), terms.shape[1:])
             if bias is not None:  # It is the same for every pixel, so it can join the small image.
                 shift = bias[:, None, None] if gate is None else g.Mul(gate, bias[:, None, None])
                 enlarged = g.like(resize, g.Add(resize.inputs[0], shift), *resize.inputs[1:])
