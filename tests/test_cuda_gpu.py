@@ -163,6 +163,14 @@ def test_a_repeated_size_is_checked_like_the_first(torch, dense):
             dense.run({"x": x}, out=wrong)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_repeated_calls_return_dense_tensors(torch, dense, rows):
+    x = torch.from_numpy(f32(rows, 64)).cuda()
+    for results in [dense(x) for _ in range(3)]:
+        assert all(y.is_contiguous() and y.device == x.device for y in results)
+        assert_dense(results, x)
+
+
 def test_same_bits_each_time(torch):
     """Deep and narrow, so that blocks share each sum."""
     graph = "(float[16, 8192] x) => (float[16, 32] y, float z) { y = MatMul(x, w) z = ReduceSum<keepdims=0>(x) }"

@@ -20,6 +20,8 @@ MODEL = parse(
 def engine(request, interpreter, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: -1, raising=False)
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", torch._C._dynamo.guards._empty_strided_cpu)
     with gf.compile(MODEL, "cuda") as engine:
         monkeypatch.setattr(engine.program.lone_executor.device, "is_current", lambda: request.param, raising=False)
         engine(torch.ones(3, 8), torch.ones(3, 8))

@@ -103,10 +103,12 @@ class GpuArray:
         return capsule
 
 
+def dense_steps(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def _is_dense(shape: tuple[int, ...], steps: tuple[int, ...]) -> bool:
-    return all(
-        n == 1 or step == math.prod(shape[a + 1 :]) for a, (n, step) in enumerate(zip(shape, steps, strict=True))
-    )
+    return all(n == 1 or step == dense for n, step, dense in zip(shape, steps, dense_steps(shape), strict=True))
 
 
 class Caller:
@@ -125,8 +127,7 @@ class Caller:
             raise InputError(f"a GPU array has a type that is not supported (DLPack code {tensor.code})")
         dtype = np.dtype(bool if tensor.code == 6 else f"{_KINDS[tensor.code]}{tensor.bits}")
         shape, pointer = tuple(tensor.shape[: tensor.ndim]), (tensor.data or 0) + tensor.byte_offset
-        dense = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        steps = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense
+        steps = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_steps(shape)
         if any(step < 0 for step in steps):
             raise InputError("a GPU array has negative strides; make it contiguous")
         plain = pointer % 16 == 0 and _is_dense(shape, steps)

@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from graphferry.backends.cuda.runtime.arrays import Caller, GpuArray, to_host
+from graphferry.backends.cuda.runtime.arrays import Caller, GpuArray, dense_steps, to_host
 from graphferry.backends.cuda.runtime.plan import Call, Launch, Plan, aligned, describe
 from graphferry.errors import InputError
 
@@ -126,6 +127,10 @@ class Bound:
     graph: Any
     addresses: list[int]
     uses: list[tuple[int, int, int]]
+
+    @cached_property
+    def strided_outputs(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        return [(shape, dense_steps(shape)) for shape, _ in self.outputs]
 
     def launch(self, addresses: list[int], stream: int) -> None:
         for end, number, argument in self.uses:

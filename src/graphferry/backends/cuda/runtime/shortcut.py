@@ -16,7 +16,10 @@ class TorchShortcut:
     def __init__(self, executor: Executor, inputs: Sequence[np.dtype[Any]], outputs: Sequence[np.dtype[Any]]) -> None:
         torch = sys.modules["torch"]
         self._executor, self._ordinal = executor, executor.device.ordinal
-        self._tensor, self._current_stream = torch.Tensor, torch._C._cuda_getCurrentRawStream
+        self._tensor, self._on_device = torch.Tensor, torch.cuda.device
+        # What Inductor's generated code calls. The public functions take twice as long, or more.
+        self._current_device, self._current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        self._empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda
         self._inputs, self._outputs = [*map(torch_type, inputs)], [*map(torch_type, outputs)]
 
     def _address(self, x: Any, dtype: Any) -> int:
@@ -28,6 +31,12 @@ class TorchShortcut:
 
     def run(self, inputs: Sequence[Any], out: list[Any] | None) -> list[Any] | None:
         """None, with nothing done, for a call that needs the general path. `out` has a buffer for each output."""
+        if self._current_device() == self._ordinal and self._executor.device.is_current():
+            return self._run_here(inputs, out)
+        with self._on_device(self._ordinal), self._executor.device:
+            return self._run_here(inputs, out)
+
+    def _run_here(self, inputs: Sequence[Any], out: list[Any] | None) -> list[Any] | None:
         executor = self._executor
         addresses: list[int] = []
         key: tuple[Any, ...] = ()
@@ -40,8 +49,8 @@ class TorchShortcut:
             return None
         if out is None:
             out = []
-            for shape, _ in bound.outputs:
-                out.append(y := inputs[0].new_empty(size=shape, dtype=self._outputs[len(out)]))
+            for shape, steps in bound.strided_outputs:
+                out.append(y := self._empty_on_current_device(shape, steps, self._outputs[len(out)]))
                 addresses.append(y.data_ptr())
         else:
             for number, y in enumerate(out):
@@ -52,12 +61,6 @@ class TorchShortcut:
                     if address < end and start < address + other.nbytes:
                         return None
                 addresses.append(start)
-        stream = self._current_stream(self._ordinal)
-        if executor.device.is_current():
-            executor.turn_to(stream)
-            bound.launch(addresses, stream)
-        else:
-            with executor.device:
-                executor.turn_to(stream)
-                bound.launch(addresses, stream)
+        executor.turn_to(stream := self._current_stream(self._ordinal))
+        bound.launch(addresses, stream)
         return out
