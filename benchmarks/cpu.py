@@ -135,13 +135,17 @@ def measure(name: str, work: Path, threads: int, rounds: int) -> dict[str, float
     source, plain, inputs = prepared(name, work)
     model, wanted, builds = gf.load(source), in_onnxruntime(plain, threads).run(None, inputs), []
 
+    def check(engine: gf.Engine) -> None:
+        for got, want in zip(engine.run(inputs).values(), wanted, strict=True):
+            assert (result := compare(got, want, TOLERANCES["fp32"])), (name, engine, result)
+
     def ours(backend: str) -> Timer:
         start = time.perf_counter()
         engine = gf.compile(model, backend, threads=threads)
         if backend == "auto":
             builds.append((engine.backend, time.perf_counter() - start))
-        for got, want in zip(engine.run(inputs).values(), wanted, strict=True):
-            assert (result := compare(got, want, TOLERANCES["fp32"])), (name, engine, result)
+        check(engine)
+        stack.callback(check, engine)  # Again after its turns, as auto may have moved to a copy for these sizes.
         return timer(partial(engine.run, inputs))
 
     sides = [

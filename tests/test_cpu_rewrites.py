@@ -103,7 +103,6 @@ REWRITES = [
     ("onnxruntime", lambda g, x: g.ReduceSum(x, [0, 1]), {"MatMul": 0}),
     ("onnxruntime", along_time(pads=[3, 1], strides=[2], dilations=[2], kernel_shape=[3]), {"Squeeze": 1}),
     ("onnxruntime", along_time(auto_pad="SAME_LOWER", strides=[2]), {"Squeeze": 1}),
-    ("onnxruntime", lambda g, x: enlarged(g, x, 4), {"Resize": 1}),
     ("onnxruntime", gated, {"Mul": 1, "Conv": 3}),
     ("onnxruntime", excited(2, -1), {"ReduceMean": 0, "Resize": 0}),
     ("onnxruntime", excited(2), {"ReduceMean": 1}),
@@ -177,6 +176,14 @@ def test_one_pixel(backend):
     check(backend, Case("rewrite", smoothed(2), f(N, 3, 1, 1)), {"DepthToSpace": 1})
 
 
+def test_repeated_pixels_take_the_form_with_a_fast_kernel():
+    check("onnxruntime", case := Case("rewrite", lambda g, x: enlarged(g, x, 4), f(2, 3, H, W)), {"Resize": 1})
+    (resize,) = [
+        node for node in tuned_for("onnxruntime", gf.load(case.model()).graph).graph if node.op_type == "Resize"
+    ]
+    assert {name: resize.attributes.get_string(name) for name in FLOOR} == FLOOR
+
+
 def test_a_gate_of_known_size():
     check("onnxruntime", Case("rewrite", excited(2, -1), f(N, 3, 7, 41)), {"Resize": 1})
 
@@ -230,3 +237,42 @@ def test_an_empty_sum_of_planes(shape):
 )
 def test_a_level_of_a_pyramid(write, batch, rewritten):
     check("openvino", Case("rewrite", write, f(batch, 3, 6, 10)), {"Resize": 1 - rewritten})
+
+
+def by_heads(heads, order, bias=lambda g, y, width: g.Add(g.w(width), y), shared=False):
+    def write(g, x):
+        y = bias(g, g.MatMul(x, g.w(24, width := int(np.prod(heads)))), width)
+        split = g.Transpose(g.Reshape(y, [0, 0, *heads]), perm=order)
+        return g.Add(split, g.ReduceMax(y, keepdims=0)) if shared else split
+
+    return write
+
+
+@pytest.mark.filterwarnings("error:OpenVINO")
+@pytest.mark.parametrize(
+    ("write", "rows", "rewritten"),
+    [
+        (by_heads([3, 16], [0, 2, 1, 3]), (1, 17), True),
+        (by_heads([2, 32], [2, 0, 1, 3], lambda g, y, width: y), (2, 16), True),
+        (by_heads([3, 2, 16], [2, 0, 3, 1, 4]), (3, 20), True),
+        (by_heads([3, 2, 16], [0, 3, 2, 1, 4], lambda g, y, width: g.Add(y, g.w(width))), (2, 20), True),
+        (by_heads([3, 16], [0, 2, 1, 3], lambda g, y, width: g.Add(y, g.w(17, width))), (1, 17), False),
+        (by_heads([3, 16], [0, 2, 1, 3], lambda g, y, width: g.Add(y, g.Tanh(y))), (1, 17), False),
+        (by_heads([3, 16], [0, 2, 1, 3], shared=True), (1, 17), False),
+        (by_heads([3, 16], [0, 2, 3, 1]), (1, 17), False),
+        (by_heads([3, 20], [0, 2, 1, 3]), (1, 17), False),
+        (by_heads([3, 16], [0, 2, 1, 3]), (1, 4), False),
+        (by_heads([3, 16], [0, 2, 1, 3]), (N, 17), False),
+    ],
+)
+def test_a_linear_layer_by_heads(write, rows, rewritten):
+    check("openvino", Case("rewrite", write, f(*rows, 24)), {"Transpose": 1 - rewritten})
+
+
+@pytest.mark.filterwarnings("error:OpenVINO")
+def test_short_rows_that_are_wholly_masked_stay_on_openvino():
+    def write(g, x):
+        y = g.Softmax(g.Where(g.Less(x, 1.0), np.float32(-np.inf), x))
+        return g.Where(g.IsNaN(y), 0.0, y)
+
+    check("openvino", Case("rewrite", write, f(2, 70, 3)), {"Transpose": 0})

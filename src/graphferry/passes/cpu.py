@@ -18,6 +18,7 @@ from graphferry.passes.rewriting import prune, rewrite
 _BLOCKED, _ALL, _OPENVINO, _PLANAR = Rules(), Rules(), Rules(detours.OPENVINO), Rules()
 _BLOCK = 16  # With AVX-512, and half that without.
 _FUSED = ("Relu", "HardSwish", "HardSigmoid", "Clip", "LeakyRelu", "Sigmoid", "Tanh")
+_FEWEST_TOKENS = 16
 
 
 def tuned_for(backend: str, model: ir.Model) -> ir.Model:
@@ -100,6 +101,36 @@ def gate_with_residual(g: Rewriter, node: ir.Node) -> ir.Value | None:
             if first is x and small and made_by(gate, "Sigmoid", "HardSigmoid"):
                 return g.Mul(x, g.Add(gate, np.float32(1)))
     return None
+
+
+def _linear(y: ir.Value, reader: ir.Node) -> tuple[ir.Value, np.ndarray, np.ndarray | None] | None:
+    """The input, float32 weights and bias of a linear layer that only `reader` needs."""
+    bias = None
+    if add := only_from(y, reader, "Add"):
+        y, shift = sorted(operands(add), key=lambda value: constant(value) is not None)
+        if (bias := constant(shift)) is None:
+            return None
+    if (product := only_from(y, add or reader, "MatMul")) is None or (w := constant(product.inputs[1])) is None:
+        return None
+    plain = w.dtype == np.float32 and w.ndim == 2 and (bias is None or bias.shape == w.shape[1:])
+    return (operands(product)[0], w, bias) if plain else None
+
+
+@_OPENVINO("Transpose")
+def linear_by_heads(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    """A layer whose result is split into heads is computed head by head, so that nothing is left to transpose."""
+    order, split = list(node.attributes.get_ints("perm", ())), only_from(node.inputs[0], node, "Reshape")
+    if order[-2:] != [1, len(order) - 1] or split is None or (layer := _linear(operands(split)[0], split)) is None:
+        return None
+    (x, w, bias), shape = layer, operands(node)[0].shape
+    if shape is None or not shape.is_static() or x.shape is None or list(x.shape) != [*shape[:2], len(w)]:
+        return None  # At dynamic sizes it gains nothing.
+    _, tokens, *heads = shape
+    if tokens < _FEWEST_TOKENS or heads[-1] % _BLOCK or heads[-1] == w.shape[1]:
+        return None  # A head that leaves part of a vector empty is slower.
+    x = g.Unsqueeze(x, [position for position, axis in enumerate(order[:-1]) if axis > 1])
+    y = g.MatMul(x, w.reshape(1, -1, *heads).transpose(order))
+    return y if bias is None else g.Add(y, bias.reshape(1, 1, *heads).transpose(order))
 
 
 # Only OpenVINO, with its channels last, shuffles many channels cheaply. MNN's 3x3 kernels save products of their own.

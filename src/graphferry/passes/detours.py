@@ -127,6 +127,8 @@ def short_rows_as_columns(g: Rewriter, node: ir.Node) -> ir.Value | None:
         return None
     if shape[-1] not in range(2, 9) or not _is_plane(shape[-2:-1]):
         return None
+    if any(reader.op_type == "IsNaN" for reader in node.successors()):  # The backend looks for that pair.
+        return None
     *batch, rows, columns = range(len(shape))
     swap = partial(g.Transpose, perm=[*batch, columns, rows])
     return swap(g.Softmax(swap(x), axis=rows))
