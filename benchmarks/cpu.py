@@ -94,6 +94,7 @@ def in_paddle(stack: ExitStack, source: Path, inputs: Path, threads: int, onednn
         print(file=child.stdin, flush=True)
         return next(float(line.split()[1]) for line in child.stdout if line.startswith("seconds "))
 
+    seconds()  # Or it would still be starting while the next side is built.
     return seconds
 
 

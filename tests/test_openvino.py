@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -102,6 +103,42 @@ def test_values_that_it_would_mistreat(graph, fine, trap, recwarn):
         x = np.array(values, engine.inputs[0].dtype)
         assert_same([engine(x)], stock(model, x))
         assert sum(caught.category is runner.Inexact for caught in recwarn) == count
+
+
+def stem(kernel, strides, pads, planes=3, size=(13, 24)):
+    graph = f"""(float[2, {planes}, {size[0]}, {size[1]}] x) => (float[2, 4, H, W] y) {{
+        y = Conv<strides={[*strides]}, pads={[*pads]}>(x, w, b)
+    }}"""
+    return parse(graph, w=f32(4, planes, *kernel), b=f32(4)), f32(2, planes, *size)
+
+
+@strict
+@pytest.mark.parametrize(
+    ("layer", "rewritten"),
+    [
+        (((3, 3), (2, 2), (1, 1, 1, 1)), True),
+        (((3, 3), (2, 2), (0, 0, 1, 1)), True),
+        (((3, 3), (2, 2), (0, 0, 0, 0)), True),
+        (((4, 4), (4, 4), (0, 0, 0, 0), 2), True),
+        (((2, 5), (1, 3), (2, 2, 0, 4)), True),
+        (((3, 1), (3, 2), (1, 0, 1, 3)), True),
+        (((3, 3), (2, 2), (1, 1, 1, 1), 3, (13, 23)), False),
+        (((7, 7), (2, 2), (3, 3, 3, 3)), False),
+        (((3, 3), (2, 1), (1, 1, 1, 1)), False),
+    ],
+)
+def test_a_first_convolution_reads_the_planes_as_they_lie(layer, rewritten, monkeypatch):
+    model, x = stem(*layer)
+    monkeypatch.setattr(native, "Compiled", compiled := mock.Mock(wraps=native.Compiled))
+    assert_same([gf.compile(model, "openvino")(x)], stock(model, x))
+    assert (b"Transpose" in compiled.call_args.args[0]) == rewritten
+
+
+@lenient
+def test_an_infinite_pixel_reaches_only_its_own_windows():
+    model, x = stem((3, 3), (2, 2), (1, 1, 1, 1))
+    x[0, 0, 4, 4] = np.inf
+    assert_same([gf.compile(model, "openvino")(x)], stock(model, x))
 
 
 @strict

@@ -15,7 +15,7 @@ from graphferry.passes.rewriting import prune, rewrite
 
 # On x86-64, ONNX Runtime keeps images in blocks of channels for as long as it meets only convolutions and a few others.
 # Any other op costs a change of layout on each side.
-_BLOCKED, _ALL, _OPENVINO, _PLANAR = Rules(), Rules(), Rules(detours.OPENVINO), Rules()
+_BLOCKED, _ALL, _OPENVINO, _PLANAR = Rules(), Rules(), Rules(), Rules()
 _BLOCK = 16  # With AVX-512, and half that without.
 _FUSED = ("Relu", "HardSwish", "HardSigmoid", "Clip", "LeakyRelu", "Sigmoid", "Tanh")
 _FEWEST_TOKENS = 16
@@ -28,8 +28,8 @@ def tuned_for(backend: str, model: ir.Model) -> ir.Model:
     model = clone(model)
     with np.errstate(all="ignore"):
         rewrite(model.graph, rules, simplify=False)
-        if backend == "onnxruntime":  # Last, as the other rules need the nodes that these take apart.
-            rewrite(model.graph, detours.ONNXRUNTIME, simplify=False)
+        if backend in detours.BY_BACKEND:  # Last, as the other rules need the nodes that these take apart.
+            rewrite(model.graph, detours.BY_BACKEND[backend], simplify=False)
     prune(model.graph)
     return model
 

@@ -14,6 +14,7 @@ from graphferry.passes.layers import REPEATING, repeats
 from graphferry.passes.matching import Rewriter, Rules, ints, operands
 
 ONNXRUNTIME, OPENVINO = Rules(), Rules()
+BY_BACKEND = {"onnxruntime": ONNXRUNTIME, "openvino": OPENVINO}
 _SMALLEST_PLANE = 64
 _MANY_THREADS = 16
 _MISH_IS_LINEAR = np.float32(20)  # From here up, to within float32's rounding.
@@ -117,6 +118,15 @@ def mish_by_one_exponential(g: Rewriter, node: ir.Node) -> ir.Value | None:
     e, two = g.Exp(g.Clip(x, None, _MISH_IS_LINEAR)), np.float32(2)
     n = g.Mul(e, g.Add(e, two))
     return g.Mul(x, g.Div(n, g.Add(n, two)))
+
+
+@OPENVINO("HardSigmoid")
+def hard_sigmoid_as_clip(g: Rewriter, node: ir.Node) -> ir.Value | None:
+    """Its kernel is not vectorised, and doesn't fuse with a convolution."""
+    if not _float_shape(x := operands(node)[0]):
+        return None
+    alpha, beta = node.attributes.get_float("alpha", 0.2), node.attributes.get_float("beta", 0.5)
+    return g.Clip(g.Add(g.Mul(x, np.float32(alpha)), np.float32(beta)), np.float32(0), np.float32(1))
 
 
 @OPENVINO("Softmax")

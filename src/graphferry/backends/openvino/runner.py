@@ -14,11 +14,12 @@ from onnx_ir.passes.common import NameFixPass, OutputFixPass
 
 from graphferry.accuracy import TOLERANCES, compare
 from graphferry.backends import onnxruntime
-from graphferry.backends.openvino import native
+from graphferry.backends.openvino import native, stems
 from graphferry.backends.openvino.support import check, input_bound, watch
 from graphferry.errors import BackendError
 from graphferry.graph import clone, shapes
 from graphferry.passes.cpu import tuned_for
+from graphferry.passes.rewriting import rewrite
 from graphferry.registry import Decline
 from graphferry.writers.onnx import MAX_INLINE_BYTES, large_weights, standardize
 
@@ -55,6 +56,7 @@ class _Watched:
         shapes.infer(model := clone(model))
         self._bounds = [input_bound(x) for x in model.graph.inputs]
         self._watched = watch(model.graph)
+        rewrite(model.graph, stems.RULES, simplify=False)
         model = standardize(model)
         OutputFixPass()(model)
         NameFixPass()(model)
