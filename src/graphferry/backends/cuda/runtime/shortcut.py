@@ -17,7 +17,7 @@ class TorchShortcut:
         torch = sys.modules["torch"]
         self._executor, self._ordinal = executor, executor.device.ordinal
         self._tensor, self._on_device = torch.Tensor, torch.cuda.device
-        # What Inductor's generated code calls. The public functions take twice as long, or more.
+        # The public functions are slower. Inductor's generated code gets its stream and its tensors this way too.
         self._current_device, self._current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
         self._empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda
         self._inputs, self._outputs = [*map(torch_type, inputs)], [*map(torch_type, outputs)]
