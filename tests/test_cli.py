@@ -1,3 +1,4 @@
+import gc
 import gzip
 import io
 import json
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx_graphs import assert_same, dense, f32, parse, saved, stock
 
 from graphferry import passes
+from graphferry.backends import onnxruntime
 from graphferry.cli import main
 
 X = f32(3, 4)
@@ -226,3 +229,31 @@ def test_a_large_model_is_checked_from_its_files(cli, target, monkeypatch):
 
     monkeypatch.setattr(passes, "optimize", wrong)
     assert "failed" in cli(f"convert large.onnx {target} {CPU}", 3)
+
+
+def test_a_model_of_many_nodes_is_checked_without_its_graph_and_random_outputs_stay_known(cli, monkeypatch):
+    monkeypatch.setattr("graphferry.runs._NODE_BYTES", 10**9)
+    nodes = "a = Identity(x) y = Tanh(a) z = RandomNormalLike(x)"  # ONNX Runtime seeds a node by its place.
+    saved(parse(f"(float[N, 64] x) => (float[N, 64] y, float[N, 64] z) {{ {nodes} }}"), Path("noisy.onnx"))
+    held, opened = [], onnxruntime.open_session
+
+    def counting(*arguments, **options):
+        held.extend(x for x in gc.get_objects() if type(x) is ir.Node and x.op_type == "RandomNormalLike")
+        return opened(*arguments, **options)
+
+    monkeypatch.setattr(onnxruntime, "open_session", counting)
+    outputs = cli(f"convert noisy.onnx out.onnx {CPU} --json")["check"]["outputs"]
+    assert outputs["y"]["status"] == "passed" and outputs["z"]["reason"] == "it depends on a random op"
+    assert not held
+
+
+def test_a_command_loads_sympy_only_once_it_is_used(tmp_path):
+    script = """
+import sys
+from graphferry.cli import main
+assert main(["convert", *sys.argv[1:]]) == 0 and "sympy" not in sys.modules
+import onnx_ir
+assert (onnx_ir.SymbolicDim("max(n, 3) + floor(n / 2)") * 2).evaluate({"n": 5}) == 14
+assert sys.modules["sympy"].__file__
+"""
+    subprocess.run([sys.executable, "-c", script, DIGITS, tmp_path / "out.onnx"], check=True)

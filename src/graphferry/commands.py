@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import graphferry as gf
-from graphferry import files, input_files, memory, progress, runs
+from graphferry import files, input_files, progress, runs
 from graphferry.accuracy import INT8_TOLERANCE
 from graphferry.engine_file import EngineFile
 from graphferry.errors import InputError, printable
@@ -102,10 +102,7 @@ def _check(args: Namespace, model: "gf.Model", draft: Path) -> tuple[Any, str | 
     if args.no_check:
         return None, "--no-check was given"
     progress.say("checking it")
-    if runs.is_large(model) and not runs.is_torch(model):  # The check reads the source again, with its own weights.
-        for value, _ in onnx_writer.large_weights(model.graph.graphs()):
-            onnx_writer.refer_outside(value, "", 0)
-        memory.give_back()
+    runs.make_room(model)
     precision = "fp32" if is_engine_file(draft) else args.precision  # An engine knows its own.
     options = {"precision": precision, "tolerance": args.tolerance, "device": args.device, "threads": args.threads}
     if precision == "int8":

@@ -18,11 +18,14 @@ from graphferry.backends import mnn
 from graphferry.backends.onnxruntime import Runner, StockSession
 from graphferry.errors import BackendError
 from graphferry.examples import Arrays, check_example, run_on_generated
+from graphferry.graph import RANDOM_OPS, subgraphs
 from graphferry.model import Model
 from graphferry.opening import is_engine_file, open_engine
 
 Run = Callable[[Arrays], Arrays]
 _LEAN_FROM_BYTES = 30_000_000
+_NODE_BYTES = 6000  # About what a node takes, here and again in ONNX Runtime.
+_LET_GO = "random_outputs"  # In the meta of a model that has given up its graph: all that a check needs of that.
 
 
 @dataclass
@@ -53,10 +56,10 @@ class Reference:
         with suppress(BackendError):  # ONNX Runtime may not know the file's opset.
             if _is_onnx_file(path := origin(model)):
                 return StockSession(str(path), self.threads, lean).run, "the source file in stock ONNX Runtime"
-        plain = unsimplified(self.source, model)
-        run = _named(Runner(plain or model.graph, self.threads, lean).run, model)
-        state = "loaded model" if plain is None else "source as graphferry reads it, unsimplified,"
-        return run, f"the {state} on the CPU (not the source framework)"
+        found = _readable(self.source, model)
+        runner = Runner(model.graph if found is None else partial(readers.read, found), self.threads, lean)
+        state = "loaded model" if found is None else "source as graphferry reads it, unsimplified,"
+        return _named(runner.run, model), f"the {state} on the CPU (not the source framework)"
 
 
 @dataclass
@@ -109,7 +112,26 @@ class Candidate:
 
 
 def is_large(model: Model) -> bool:
-    return sum(file.stat().st_size for file in model.sources if file.is_file()) >= _LEAN_FROM_BYTES
+    stored = sum(file.stat().st_size for file in model.sources if file.is_file())
+    return _LET_GO in model.graph.meta or stored + _NODE_BYTES * model.graph.graph.num_nodes() >= _LEAN_FROM_BYTES
+
+
+def make_room(model: Model) -> None:
+    """Leaves a large model good only for checking a file against, which reads its source again."""
+    if is_large(model) and _readable(None, model):
+        model.graph.meta[_LET_GO], graph = random_outputs(model), model.graph.graph
+        ends = [[ir.val(x.name, type=x.type, shape=x.shape) for x in side] for side in (graph.inputs, graph.outputs)]
+        model.graph.graph = graph = ir.Graph(*ends, nodes=[])
+        memory.give_back()
+
+
+def random_outputs(model: Model) -> list[str]:
+    random: set[ir.Value | None] = set()
+    for node in model.graph.graph:
+        inner = [node, *(n for body in subgraphs(node) for n in body.all_nodes())]
+        if any(n.op_type.startswith(RANDOM_OPS) or not random.isdisjoint(n.inputs) for n in inner):
+            random.update(node.outputs)
+    return model.graph.meta.get(_LET_GO, [y.name or "" for y in model.graph.graph.outputs if y in random])
 
 
 def is_torch(model: Model) -> bool:
@@ -122,8 +144,11 @@ def origin(model: Model) -> Path | None:
 
 def unsimplified(source: Any, model: Model) -> ir.Model | None:
     """The source read again, if that can be done."""
-    found = source if isinstance(source, onnx.ModelProto) else origin(model)
-    return None if found is None or is_torch(model) else readers.read(found)
+    return None if (found := _readable(source, model)) is None else readers.read(found)
+
+
+def _readable(source: Any, model: Model) -> Any:
+    return None if is_torch(model) else source if isinstance(source, onnx.ModelProto) else origin(model)
 
 
 def _is_file(source: Any) -> bool:

@@ -19,11 +19,11 @@ from graphferry.choosing import BUILDERS
 from graphferry.divergence import Layer, Search, Side
 from graphferry.errors import BackendError, Error, InputError, printable
 from graphferry.examples import Arrays, Example, NoExample, describe, inputs_line
-from graphferry.graph import RANDOM_OPS, clone, subgraphs
+from graphferry.graph import clone
 from graphferry.model import Model, load
 from graphferry.opening import is_engine_file
 from graphferry.passes.ranges import overflowing
-from graphferry.runs import Candidate, Reference, is_torch, origin, unsimplified
+from graphferry.runs import Candidate, Reference, is_torch, origin, random_outputs, unsimplified
 
 _ROUNDING = {"fp32": 2.0**-21, "tf32": 2.0**-11, "fp16": 2.0**-11}  # For fp32, a few roundings' worth.
 _FEWEST_ALIKE = 16  # Fewer equal elements than this may well be a shape or a count.
@@ -134,7 +134,7 @@ def verify(
     outputs = _compare_all(got, want, tolerance)
     if reference and any(result.status == "failed" for result in outputs.values()):
         outputs = _excuse_unstable(outputs, own, reference.run(_nudged(inputs, _ROUNDING[precision]))[1], tolerance)
-    for name in _random_outputs(loaded.graph.graph) if loaded else ():
+    for name in random_outputs(loaded) if loaded else ():
         if not outputs[name] and name in got:
             outputs[name] = Comparison("inconclusive", outputs[name].error, "it depends on a random op")
     named = model if other is None else other
@@ -224,15 +224,6 @@ def _compare(got: Any, want: Any, tolerance: float) -> Comparison:
     if result and want.size >= _FEWEST_ALIKE and (want == want.flat[0]).all():
         return Comparison("inconclusive", result.error, f"every element of the expected output is {want.flat[0]}")
     return result
-
-
-def _random_outputs(graph: ir.Graph) -> list[str]:
-    random: set[ir.Value | None] = set()
-    for node in graph:
-        inner = [node, *(n for body in subgraphs(node) for n in body.all_nodes())]
-        if any(n.op_type.startswith(RANDOM_OPS) or not random.isdisjoint(n.inputs) for n in inner):
-            random.update(node.outputs)
-    return [value.name or "" for value in graph.outputs if value in random]
 
 
 def _nudged(inputs: Arrays, rounding: float) -> Arrays:

@@ -1,9 +1,10 @@
 """Runs a model on the CPU with ONNX Runtime. The only module that imports it."""
 
 import functools
+import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -15,13 +16,13 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass, NameFixPass, OutputFixPass
 
-from graphferry import opsets
+from graphferry import memory, opsets
 from graphferry.backends.numpy_kernels import Segments
 from graphferry.errors import BackendError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, clone, composites, custom, nans, op_name, subgraphs
 from graphferry.passes import axes
 from graphferry.writers import wire
-from graphferry.writers.onnx import large_weights, raw_bytes, refer_outside, standardize
+from graphferry.writers.onnx import large_weights, raw_bytes, refer_outside, standardize, stream
 
 _MOST_BUFFER_BYTES = 2**31  # A larger tensor is taken only as an OrtValue, which can't hold packed types.
 # One folds a Pad of zeros into a MaxPool, which pads with -inf. The other makes a node that is slower than its parts.
@@ -120,29 +121,44 @@ def without_kernels(model: ir.Model) -> list[tuple[str, str, str]]:
     return list(dict.fromkeys(found))
 
 
-class Runner:
-    """Takes and returns arrays in the graph's order. The model is left as it is."""
+def _prepared(model: ir.Model) -> tuple[bytes, dict[str, Any], list[str | None], list[str | None]]:
+    """What a session is opened with, and the names of its inputs and outputs."""
+    model = standardize(axes.settled_at_run_time(nans.guard(model)))
+    for fix in (LiftSubgraphInitializersToMainGraphPass(), OutputFixPass(), NameFixPass()):
+        fix(model)
+    inputs, outputs = ([value.name for value in side] for side in (model.graph.inputs, model.graph.outputs))
+    for value in model.graph.outputs:
+        value.shape = None
+    # Weights go round protobuf, which would copy them twice and can't hold 2 GB.
+    weights = {}
+    for index, (value, tensor) in enumerate(large_weights([model.graph])):
+        weights[f"weight{index}"] = value.name, tensor
+        refer_outside(value, f"weight{index}", 0)
+    stream(model, [], file := io.BytesIO())
+    return file.getvalue(), weights, inputs, outputs
 
-    def __init__(self, model: ir.Model, threads: int | None = None, lean: bool = False) -> None:
+
+class Runner:
+    """Takes and returns arrays in the graph's order. The model is left as it is.
+
+    Given a function that reads the model, a `lean` one holds no graph of its own while ONNX Runtime builds another.
+    """
+
+    def __init__(
+        self, source: ir.Model | Callable[[], ir.Model], threads: int | None = None, lean: bool = False
+    ) -> None:
+        model = source() if callable(source) else source
         self._segments = Segments(model, lambda part: Runner(part, threads, lean)) if custom.uses(model) else None
         if self._segments is not None:
             return
-        source, model = model, standardize(axes.settled_at_run_time(nans.guard(model)))
-        for fix in (LiftSubgraphInitializersToMainGraphPass(), OutputFixPass(), NameFixPass()):
-            fix(model)
-        self._inputs = [value.name for value in model.graph.inputs]
-        self._outputs = [value.name for value in model.graph.outputs]
-        for value in model.graph.outputs:
-            value.shape = None
-        # Weights go round protobuf, which would copy them twice and can't hold 2 GB.
-        weights = {}
-        for index, (value, tensor) in enumerate(large_weights([model.graph])):
-            weights[f"weight{index}"] = value.name, tensor
-            refer_outside(value, f"weight{index}", 0)
+        serialized, weights, self._inputs, self._outputs = _prepared(model)
+        del model
+        if lean and callable(source):
+            memory.give_back()
         try:
-            self._session = open_session(ir.to_proto(model).SerializeToString(), threads, weights, lean)
+            self._session = open_session(serialized, threads, weights, lean)
         except BackendError as error:
-            if _NO_KERNEL.search(str(error)) and (nodes := without_kernels(source)):
+            if _NO_KERNEL.search(str(error)) and (nodes := without_kernels(source() if callable(source) else source)):
                 raise UnsupportedError("run on onnxruntime", nodes) from error
             raise
 

@@ -106,10 +106,10 @@ def write(model: ir.Model, path: Path, sources: Iterable[Path] = ()) -> None:
                     file.write(raw_bytes(tensor).data)
             weights = []
         with temporary.open("wb") as file:
-            _stream(model, [(v, t) for v, t in weights if v.graph is model.graph], file)
+            stream(model, [(v, t) for v, t in weights if v.graph is model.graph], file)
 
 
-def _stream(model: ir.Model, weights: list[tuple[ir.Value, ir.TensorProtocol]], file: BinaryIO) -> None:
+def stream(model: ir.Model, weights: list[tuple[ir.Value, ir.TensorProtocol]], file: BinaryIO) -> None:
     """Protobuf would hold two more copies of the weights, so their fields are appended to the graph's one by one."""
     heads = []
     for value, tensor in weights:
