@@ -18,8 +18,9 @@ _BINARY = {
     "And": "MUL", "Or": "LOGICALOR", "Xor": "NOTEQUAL", "BitwiseAnd": "BITWISE_AND",
     "BitwiseOr": "BITWISE_OR", "BitwiseXor": "BITWISE_XOR",
 }  # fmt: skip
-# To within 4e-6, the exact Gelu is x * sigmoid(x * p), where p is this scale times (x * x - a) ** 2 + b for each pair.
-_GELU_SCALE, _GELU_FACTORS = 2.2252642e-06, ((31.385409, 697.26712), (-17.693908, 113.16262))
+# To within 6e-6, the exact Gelu is x * sigmoid(x * p), where p = (a / (x * x + b) - c) ** 2 + d.
+# Each step fits float16, in which phones may compute.
+_GELU_TERMS = 36.560161, 26.975267, 2.0800993, 1.0704173
 
 
 def binary(g: Context, kind: str, *operands: Value, like: Value | None = None) -> Value:
@@ -166,9 +167,9 @@ def gelu(g: Context, x: Value, approximate: str = "none") -> Value:
         return g.unary("GELU", x)
     if IMAGE not in x.meta:
         return g.unary("GELU_STANDARD", x)
-    squares = g.unary("SQUARE", x)
-    factors = [g.add(binary(g, "SQUARED_DIFFERENCE", squares, g.like(x, a), like=x), b) for a, b in _GELU_FACTORS]
-    return g.Mul(g.unary("SIGMOID", g.mul(g.Mul(g.Mul(*factors), x), _GELU_SCALE)), x)
+    a, b, c, d = (g.like(x, term) for term in _GELU_TERMS)
+    p = g.Add(binary(g, "SQUARED_DIFFERENCE", g.Div(a, g.Add(g.unary("SQUARE", x), b)), c, like=x), d)
+    return g.Mul(g.unary("SIGMOID", g.Mul(p, x)), x)
 
 
 @op("HardSwish")
