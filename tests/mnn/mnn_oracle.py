@@ -20,14 +20,14 @@ class Failed(Exception):
 
 
 @functools.cache
-def _server():
-    return subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+def _server(python):
+    return subprocess.Popen([python, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def _call(job, result, *arguments):
+def _call(job, result, *arguments, python=sys.executable):
     Path(result).unlink(missing_ok=True)
-    print(json.dumps([job, str(result), *arguments], default=str), file=_server().stdin, flush=True)
-    if _server().stdout.readline() != "0\n" or not Path(result).exists():  # The converter exits 0 on failure.
+    print(json.dumps([job, str(result), *arguments], default=str), file=_server(python).stdin, flush=True)
+    if _server(python).stdout.readline() != "0\n" or not Path(result).exists():  # The converter exits 0 on failure.
         raise Failed(Path(f"{result}.log").read_text(errors="replace")[-600:])
     return result
 
@@ -41,11 +41,12 @@ def build(name, target):
     return _call("_build", target, name)
 
 
-def run(path, feed, outputs, nhwc=()):
+def run(path, feed, outputs, nhwc=(), python=sys.executable, low_precision=False):
     """The outputs as MNN's Module API gives them. `nhwc` names the inputs of that format."""
     narrow = {"f": np.float32, "b": np.int32, "i": np.int32, "u": np.uint8}
     np.savez(inputs := f"{path}.in.npz", *(x.astype(narrow[x.dtype.kind]) for x in feed.values()))
-    with np.load(_call("_run", f"{path}.out.npz", path, inputs, list(feed), list(outputs), list(nhwc))) as results:
+    arguments = path, inputs, list(feed), list(outputs), list(nhwc), low_precision
+    with np.load(_call("_run", f"{path}.out.npz", *arguments, python=python)) as results:
         return list(results.values())
 
 
@@ -61,7 +62,7 @@ def _build(target, name):
     mnn_expressions.save(name, target)
 
 
-def _run(target, path, inputs, input_names, output_names, nhwc):
+def _run(target, path, inputs, input_names, output_names, nhwc, low_precision):
     from MNN import expr, nn
 
     types = {"f": expr.float, "i": expr.int, "u": expr.uint8}
@@ -69,7 +70,8 @@ def _run(target, path, inputs, input_names, output_names, nhwc):
         expr.const(x, list(x.shape), expr.NHWC if name in nhwc else expr.NCHW, types[x.dtype.kind])
         for name, x in zip(input_names, np.load(inputs).values(), strict=True)
     ]
-    results = nn.load_module_from_file(path, input_names, output_names).forward(arguments)
+    options = {"runtime_manager": nn.create_runtime_manager([{"precision": 2}])} if low_precision else {}
+    results = nn.load_module_from_file(path, input_names, output_names, **options).forward(arguments)
     assert len(results) == len(output_names)
     plain = [expr.convert(y, expr.NCHW) if y.data_format == expr.NC4HW4 else y for y in results]
     kinds = {expr.float: np.float32, expr.int: np.int32, expr.uint8: np.uint8}

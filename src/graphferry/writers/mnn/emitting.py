@@ -22,7 +22,7 @@ def emit(graph: ir.Graph) -> Table:
     for x in graph.inputs:
         index = net.input(x, x.name or "", _BYTES.get(x.dtype))  # type: ignore[arg-type]
         if x.dtype in _BYTES:
-            net.held[x] = {PLAIN: net.add("Cast", Table("Cast", target="int32"), [index])[0]}
+            net.held[x] = {PLAIN: net.cast(index, "int32")}
     net.run(graph)
     for y in dict.fromkeys(graph.outputs):
         if not y.is_graph_input():
@@ -69,6 +69,9 @@ class _Body:
         self.ops.append(Table("Op", type=op, main=main, outputs=outputs, name=self.tensors[-1], format=PLAIN, **fields))
         return outputs
 
+    def cast(self, index: int, kind: str) -> int:
+        return self.add("Cast", Table("Cast", target=kind), [index])[0]
+
     def input(self, x: Value, name: str = "", kind: str | None = None) -> int:
         dims = [n if isinstance(n, int) else -1 for n in ([-1] if x.shape is None else x.shape)]
         [index] = self.add("Input", Table("Input", dims=dims, type=kind or _held_type(x), format=PLAIN), [])
@@ -80,7 +83,7 @@ class _Body:
     def output(self, y: Value, name: str = "", kind: str | None = None) -> int:
         index = self.tensor(y, PLAIN)
         if kind:
-            [index] = self.add("Cast", Table("Cast", target=kind), [index])
+            index = self.cast(index, kind)
         elif index in self.ends:
             [index] = self.add("Identity", None, [index])
         self.tensors[index] = name or self.tensors[index]
@@ -129,12 +132,18 @@ class _Body:
         fits = all(len(x.shape or ()) == 4 and _held_type(x) == "float32" for x in (*data, y))
         return PACKED if fits and any(next(iter(self.forms(x))) == PACKED for x in data) else PLAIN
 
-    def _subgraph(self, graph: ir.Graph, inputs: list[Value], outputs: list[Value]) -> Table:
+    def _subgraph(
+        self, graph: ir.Graph, inputs: list[Value], outputs: list[Value], stacked: list[Value] | None = None
+    ) -> Table:
+        """A loop has `stacked`. In float16, MNN would repeat its first step's number and results, but for the Casts."""
         body = _Body(self.fresh("graph"), self.subgraphs, self.taken)
         sources = [body.input(x) for x in inputs]
+        if stacked is not None and inputs[0].uses():
+            body.held[inputs[0]] = {PLAIN: body.cast(sources[0], "int32")}
         body.run(graph)
         unchanged = {x: index for x, index in zip(inputs, sources, strict=True) if x.graph is not graph}  # No copies.
         results = [unchanged.pop(y) if y in unchanged else body.output(y) for y in outputs]
+        results += [body.output(y, kind=_held_type(y)) for y in stacked or ()]
         parts = {"outputs": results, "tensors": body.tensors, "ops": body.ops}
         self.subgraphs.append(Table("Subgraph", name=body.name, inputs=sources, **parts))
         return self.subgraphs[-1]
@@ -151,7 +160,7 @@ class _Body:
         """What the body reads from outside is carried along."""
         graph, count = node.attributes["body"].as_graph(), len(node.inputs) - 2
         outer, results = _captured([graph]), list(graph.outputs)
-        body = self._subgraph(graph, [*graph.inputs, *outer], [*results[: count + 1], *outer, *results[count + 1 :]])
+        body = self._subgraph(graph, [*graph.inputs, *outer], [*results[: count + 1], *outer], results[count + 1 :])
         inputs = [self.tensor(x, PLAIN) for x in (*node.inputs, *outer)]  # type: ignore[arg-type]
         outputs = self.add("While", Table("While", body=body.name), inputs, len(body.outputs) - 1)
         return outputs[:count] + outputs[count + len(outer) :]

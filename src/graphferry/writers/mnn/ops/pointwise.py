@@ -238,8 +238,10 @@ def cast(g: Context, x: Value, to: int, saturate: int = 1) -> Value:
 def _rounded_to_half(g: Context, x: Value) -> Value:
     """Veltkamp's split keeps 11 bits. Below float16's normal range, a sum does the rounding."""
     scaled, size = g.mul(x, 2**13 + 1), g.Abs(x)
-    y = g.Where(g.Less(size, g.like(x, 2**-14)), g.add(g.add(x, 0.75), -0.75), g.Sub(scaled, g.Sub(scaled, x)))
-    return g.Where(g.Less(size, g.like(x, 65520)), y, g.mul(x, np.inf))
+    y = g.Sub(scaled, g.Sub(scaled, x))
+    y = g.Where(g.Less(g.Abs(g.Sub(y, x)), g.mul(size, 2**-10)), y, x)  # Where MNN computes in float16, it fails.
+    y = g.Where(g.Less(size, g.like(x, 2**-14)), g.add(g.add(x, 0.75), -0.75), y)
+    return g.Where(g.LessOrEqual(size, g.like(x, np.nextafter(np.float32(65520), 0))), y, g.mul(x, np.inf))
 
 
 op("CastLike")(lambda g, x, like, saturate=1: g.cast(x, like.dtype))
