@@ -18,10 +18,10 @@ MODEL, X = dense(6), f32(3, 4)
 
 # With no GPU, a stand-in takes the launches. The driver's own module is imported all the same.
 LOAD_AND_RUN = """
-import sys, types, unittest.mock
+import contextlib, sys, types, unittest.mock
 import numpy as np
 import graphferry as gf
-import graphferry.backends.cuda.runtime.driver
+import graphferry.backends.cuda.runtime.driver, graphferry.cli
 from graphferry.backends.cuda.runtime.plan import Target
 
 def allocate(size, pinned=False):
@@ -33,6 +33,9 @@ if sys.argv[2].startswith('Target(name="Triton'):
     graphferry.reloading.open_device = lambda _: gpu
     graphferry.engine_file.runtime_stamp = graphferry.engine_file._stamp
 print(gf.load_engine(sys.argv[1])(np.ones((5, 4), np.float32)).shape)
+np.savez(inputs := sys.argv[1] + ".npz", x=np.ones((5, 4), np.float32))
+with contextlib.redirect_stdout(sys.stderr):
+    assert graphferry.cli.main(["run", sys.argv[1], "--input", inputs, "--output", inputs + ".out.npz"]) == 0
 print(sorted({"torch", "triton", "onnx", "onnx_ir", "onnxruntime"} & set(sys.modules)))
 """
 

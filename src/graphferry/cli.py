@@ -10,6 +10,7 @@ from typing import Any
 
 from graphferry import __version__, startup
 from graphferry.errors import Error, printable
+from graphferry.opening import is_engine_file
 
 _EXIT_CODES = "exit codes: 0 success, 1 error, 2 wrong usage, 3 the numbers differ, 4 the check was inconclusive"
 
@@ -105,7 +106,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     gc.set_threshold(100_000)  # Imports and graphs are many lasting objects, which collections only walk again.
     try:
-        startup.import_onnx_ir()
+        if not is_engine_file(getattr(arguments, "model", None)):
+            startup.import_onnx_ir()
         from graphferry import commands, plugins, progress
 
         progress.shown = sys.stderr.isatty()

@@ -1,13 +1,11 @@
-"""What each command does. Each returns its exit code."""
+"""What each command does. Each returns its exit code. Running a saved engine imports no reader or writer."""
 
-import dataclasses
 import functools
 import json
 import logging
 import os
 import re
 import sys
-import tempfile
 import textwrap
 import warnings
 from argparse import Namespace
@@ -15,15 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import graphferry as gf
-from graphferry import files, input_files, progress, runs
-from graphferry.accuracy import INT8_TOLERANCE
+from graphferry import files, input_files, progress
 from graphferry.engine_file import EngineFile
 from graphferry.errors import InputError, printable
-from graphferry.examples import NoExample, check_example, describe
+from graphferry.examples import check_example, describe
 from graphferry.opening import is_engine_file, open_engine
 from graphferry.signature import TensorSpec
-from graphferry.writers import onnx as onnx_writer
-from graphferry.writers import tensorrt
 
 logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # What it warns of, the readers report as errors.
 
@@ -53,6 +48,9 @@ def run(args: Namespace) -> int:
 
 
 def convert(args: Namespace) -> int:
+    from graphferry.checking import check_file, check_plan
+    from graphferry.writers import tensorrt
+
     output = Path(args.output)
     if is_engine_file(args.model):
         raise InputError(f"{args.model} is an engine, which can't be converted; give the model that it was built from")
@@ -77,7 +75,7 @@ def convert(args: Namespace) -> int:
                 engine.save(draft)
         else:
             model.save(draft, args.opset, args.precision)
-        check, skipped = (_check_plan if is_plan else _check)(args, model, draft)
+        check, skipped = (check_plan if is_plan else check_file)(args, model, draft)
         written = [str(output.with_name(file.name)) for file in sorted(draft.parent.iterdir())]
         if check is not None and check.status == "failed":
             _report(args, {"written": [], "check": check.to_dict(), "not_checked": None}, str(check))
@@ -95,38 +93,6 @@ def convert(args: Namespace) -> int:
 
 class _Differs(gf.Error):
     exit_code = _EXIT_CODES["failed"]
-
-
-def _check(args: Namespace, model: "gf.Model", draft: Path) -> tuple[Any, str | None]:
-    """The verification of a written file, or why there is none."""
-    if args.no_check:
-        return None, "--no-check was given"
-    progress.say("checking it")
-    runs.make_room(model)
-    precision = "fp32" if is_engine_file(draft) else args.precision  # An engine knows its own.
-    options = {"precision": precision, "tolerance": args.tolerance, "device": args.device, "threads": args.threads}
-    if precision == "int8":
-        options |= {"precision": "fp32", "tolerance": INT8_TOLERANCE if args.tolerance is None else args.tolerance}
-    try:
-        check = gf.verify(model, draft, framework=False, **options)
-    except NoExample as error:
-        return None, f"the file loads, but {error}"
-    except (gf.BackendError, gf.UnsupportedError) as error:
-        raise gf.BackendError(f"{args.output} was not written (--no-check writes it anyway): {error}") from error
-    return dataclasses.replace(check, subject=check.subject.replace(str(draft), args.output)), None
-
-
-def _check_plan(args: Namespace, model: "gf.Model", draft: Path) -> tuple[Any, str | None]:
-    """Building may need no GPU, so what is run is the graph that TensorRT was given."""
-    graph, _ = tensorrt.lower(model.graph_in(args.precision), model.profile())
-    for y, spec in zip(graph.graph.outputs, model.outputs, strict=True):
-        if y.name != spec.name:
-            return None, f"its output {spec.name!r} is an input or another output too, and is named {y.name!r}"
-    with tempfile.TemporaryDirectory(prefix="graphferry-") as folder:
-        onnx_writer.write(onnx_writer.standardize(graph), given := Path(folder, "given.onnx"))
-        check, skipped = _check(args, model, given)
-    subject = "the graph that TensorRT was given, in ONNX Runtime"
-    return None if check is None else dataclasses.replace(check, subject=subject), skipped
 
 
 def verify(args: Namespace) -> int:
@@ -194,6 +160,7 @@ def ops(args: Namespace) -> int:
     from graphferry.backends.cuda.ops.registry import OPS
     from graphferry.graph import custom
     from graphferry.readers import mnn, paddle, torch
+    from graphferry.writers import tensorrt
     from graphferry.writers.mnn import CONVERTERS as MNN_WRITTEN
 
     plugins.load_installed()
