@@ -119,19 +119,25 @@ def is_large(model: Model) -> bool:
 def make_room(model: Model) -> None:
     """Leaves a large model good only for checking a file against, which reads its source again."""
     if is_large(model) and _readable(None, model):
-        model.graph.meta[_LET_GO], graph = random_outputs(model), model.graph.graph
-        ends = [[ir.val(x.name, type=x.type, shape=x.shape) for x in side] for side in (graph.inputs, graph.outputs)]
-        model.graph.graph = graph = ir.Graph(*ends, nodes=[])
+        model.graph.meta[_LET_GO] = random_outputs(model)
+        model.graph.graph = _ends_of(model.graph.graph)
         memory.give_back()
 
 
+def _ends_of(graph: ir.Graph) -> ir.Graph:
+    ends = [[ir.val(x.name, type=x.type, shape=x.shape) for x in side] for side in (graph.inputs, graph.outputs)]
+    return ir.Graph(*ends, nodes=[])
+
+
 def random_outputs(model: Model) -> list[str]:
+    if _LET_GO in model.graph.meta:
+        return model.graph.meta[_LET_GO]
     random: set[ir.Value | None] = set()
     for node in model.graph.graph:
         inner = [node, *(n for body in subgraphs(node) for n in body.all_nodes())]
         if any(n.op_type.startswith(RANDOM_OPS) or not random.isdisjoint(n.inputs) for n in inner):
             random.update(node.outputs)
-    return model.graph.meta.get(_LET_GO, [y.name or "" for y in model.graph.graph.outputs if y in random])
+    return [y.name or "" for y in model.graph.graph.outputs if y in random]
 
 
 def is_torch(model: Model) -> bool:

@@ -241,7 +241,8 @@ def _rounded_to_half(g: Context, x: Value) -> Value:
     y = g.Sub(scaled, g.Sub(scaled, x))
     y = g.Where(g.Less(g.Abs(g.Sub(y, x)), g.mul(size, 2**-10)), y, x)  # Where MNN computes in float16, it fails.
     y = g.Where(g.Less(size, g.like(x, 2**-14)), g.add(g.add(x, 0.75), -0.75), y)
-    return g.Where(g.LessOrEqual(size, g.like(x, np.nextafter(np.float32(65520), 0))), y, g.mul(x, np.inf))
+    largest = np.nextafter(np.float32(65520), 0)  # The last that rounds to 65,504. In float16 it is that number.
+    return g.Where(g.LessOrEqual(size, g.like(x, largest)), y, g.mul(x, np.inf))
 
 
 op("CastLike")(lambda g, x, like, saturate=1: g.cast(x, like.dtype))
