@@ -28,6 +28,13 @@ NESTED = """(int64 n, float[k] x) => (float[k] sum, float[m, m, k] all, int64[m]
             again = Identity(go)  p = Gather(x, i)  q = Gather(x, j)  r = Mul(p, q)  v = Add(u, r)  old = Identity(u)
         }> }> }"""
 
+REDUCING = """(int64 n, float[k] x) => (float[k] sum) {
+    sum = Loop(n, "", x) <body = a (int64 i, bool on, float[k] s) => (bool more, float[k] next) {
+        more = Identity(on)  step = Cast <to = 1> (i)  t = Tanh(s)
+        y, rows = Loop(n, "", t) <body = b (int64 j, bool go, float[k] u) => (bool again, float[k] v, float[k] row) {
+            again = Identity(go)  mean = ReduceMean(t)  p = Mul(u, mean)  v = Add(p, step)  row = Sigmoid(v) }>
+        waves = Sin(rows)  level = ReduceMean <keepdims = 0> (waves)  next = Add(y, level) }> }"""
+
 
 def assert_on_arm(model, folder, runs, low_precision, tolerance, precision="fp32"):
     model.save(path := folder / "m.mnn", precision=precision)
@@ -56,11 +63,14 @@ def test_what_is_spelt_out_holds_in_float16(case, tmp_path):
     assert_row(case, tmp_path, True, 5e-3)
 
 
-@pytest.mark.parametrize("graph", [LOOP, LISTS, NESTED], ids=["branches", "lists", "nested"])
+@pytest.mark.parametrize("graph", [LOOP, LISTS, NESTED, REDUCING], ids=["branches", "lists", "nested", "reducing"])
 def test_control_flow_in_float16(graph, tmp_path):
+    """MNN's fault depends on which addresses it is given, and so on such things as the length of a path."""
     model = parse(graph, one=np.float32(1), end=np.int64(-1))
     runs = [(inputs, stock(model, *inputs)) for inputs in ((np.array(3), f32(3)), (np.array(4), f32(5)))]
-    assert_on_arm(gf.load(model), tmp_path, runs, True, 5e-3)
+    for length in range(1, 120, 20):
+        (folder := tmp_path / ("a" * length)).mkdir()
+        assert_on_arm(gf.load(model), folder, runs, True, 5e-3)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from graphferry.writers.mnn.context import LARGEST, NATIVE, Native
 
 PLAIN, PACKED = "NCHW", "NC4HW4"
 _BYTES = {T.UINT8: "uint8"}  # Inputs and outputs keep this type. Every other integer is int32.
+_WIDE = ("Cast", "CumSum", "ELU", "Reduction", "ScatterElements", "ScatterNd", "TopKV2")  # These may stay in float32.
 _VERSION = "3.6.1"  # The runtime keeps old faults for files that name no version.
 
 
@@ -34,6 +35,10 @@ def emit(graph: ir.Graph) -> Table:
 
 def _held_type(value: Value) -> str:
     return "float32" if value.dtype is None or value.dtype.is_floating_point() else "int32"
+
+
+def _is_float(value: Value) -> bool:
+    return _held_type(value) == "float32"
 
 
 def _captured(graphs: Sequence[ir.Graph]) -> list[Value]:
@@ -71,6 +76,14 @@ class _Body:
 
     def cast(self, index: int, kind: str) -> int:
         return self.add("Cast", Table("Cast", target=kind), [index])[0]
+
+    def product_with_one(self, index: int) -> int:
+        one = self.add("Const", Table("Blob", dims=[], type="float32", float32=np.ones((), np.float32)), [])
+        return self.add("BinaryOp", Table("BinaryOp", op="MUL"), [index, *one])[0]
+
+    def widened(self, x: Value, index: int) -> int:
+        """A copy in 32 bits, whatever MNN computes in."""
+        return self.cast(self.product_with_one(index) if _is_float(x) else index, _held_type(x))
 
     def input(self, x: Value, name: str = "", kind: str | None = None) -> int:
         dims = [n if isinstance(n, int) else -1 for n in ([-1] if x.shape is None else x.shape)]
@@ -121,9 +134,11 @@ class _Body:
                 layout = self._layout(native, inputs, node.outputs[0])
                 shared = None if native.layout == "ignored" else layout
                 layouts = [shared if i < native.data and x.shape != () else PLAIN for i, x in enumerate(inputs)]
-                sources = list(map(self.tensor, inputs, layouts))
-                results = self.add(node.op_type, native.main, sources, len(node.outputs))
+                results = self._apply(node, native, list(map(self.tensor, inputs, layouts)))
             self.held.update({y: {layout: index} for y, index in zip(node.outputs, results, strict=False)})
+
+    def _apply(self, node: ir.Node, native: Native, sources: list[int]) -> list[int]:
+        return self.add(node.op_type, native.main, sources, len(node.outputs))
 
     def _layout(self, native: Native, inputs: list[Value], y: Value) -> str:
         if native.layout != "either":
@@ -133,17 +148,20 @@ class _Body:
         return PACKED if fits and any(next(iter(self.forms(x))) == PACKED for x in data) else PLAIN
 
     def _subgraph(
-        self, graph: ir.Graph, inputs: list[Value], outputs: list[Value], stacked: list[Value] | None = None
+        self,
+        kind: "type[_Body]",
+        graph: ir.Graph,
+        inputs: list[Value],
+        outputs: list[Value],
+        stacked: Sequence[Value] = (),
     ) -> Table:
-        """A loop has `stacked`. In float16, MNN would repeat its first step's number and results, but for the Casts."""
-        body = _Body(self.fresh("graph"), self.subgraphs, self.taken)
+        body = kind(self.fresh("graph"), self.subgraphs, self.taken)
         sources = [body.input(x) for x in inputs]
-        if stacked is not None and inputs[0].uses():
-            body.held[inputs[0]] = {PLAIN: body.cast(sources[0], "int32")}
         body.run(graph)
         unchanged = {x: index for x, index in zip(inputs, sources, strict=True) if x.graph is not graph}  # No copies.
         results = [unchanged.pop(y) if y in unchanged else body.output(y) for y in outputs]
-        results += [body.output(y, kind=_held_type(y)) for y in stacked or ()]
+        # In float16, MNN would stack copies of the first step's result.
+        results += [body.widened(y, body.tensor(y, PLAIN)) for y in stacked]
         parts = {"outputs": results, "tensors": body.tensors, "ops": body.ops}
         self.subgraphs.append(Table("Subgraph", name=body.name, inputs=sources, **parts))
         return self.subgraphs[-1]
@@ -151,7 +169,7 @@ class _Body:
     def _branch(self, node: ir.Node) -> list[int]:
         sides = [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
         inputs = list(dict.fromkeys([node.inputs[0], *_captured(sides)]))
-        bodies = [self._subgraph(side, inputs, list(side.outputs)) for side in sides]  # type: ignore[arg-type]
+        bodies = [self._subgraph(type(self), side, inputs, list(side.outputs)) for side in sides]  # type: ignore[arg-type]
         aliases = [Table("Names", names=[b.tensors[b.inputs[i]] for b in bodies]) for i in range(len(inputs))]
         main = Table("If", then_graph=bodies[0].name, else_graph=bodies[1].name, inputs=aliases)
         return self.add("If", main, [self.tensor(x, PLAIN) for x in inputs], len(node.outputs))  # type: ignore[arg-type]
@@ -160,7 +178,32 @@ class _Body:
         """What the body reads from outside is carried along."""
         graph, count = node.attributes["body"].as_graph(), len(node.inputs) - 2
         outer, results = _captured([graph]), list(graph.outputs)
-        body = self._subgraph(graph, [*graph.inputs, *outer], [*results[: count + 1], *outer], results[count + 1 :])
+        carried, stacked = [*results[: count + 1], *outer], results[count + 1 :]
+        body = self._subgraph(_Repeated, graph, [*graph.inputs, *outer], carried, stacked)
         inputs = [self.tensor(x, PLAIN) for x in (*node.inputs, *outer)]  # type: ignore[arg-type]
         outputs = self.add("While", Table("While", body=body.name), inputs, len(body.outputs) - 1)
         return outputs[:count] + outputs[count + len(outer) :]
+
+
+class _Repeated(_Body):
+    """A loop's body, or a branch in one.
+
+    Where MNN computes in float16, it copies a tensor between the ops that do and those that stay in 32 bits. It also
+    cuts a body into parts, and across a cut it skips that copy if the tensor has the address of the last step's.
+    So here the width changes only between two ops of our own, which are never cut apart.
+    """
+
+    def _apply(self, node: ir.Node, native: Native, sources: list[int]) -> list[int]:
+        wide = node.op_type in _WIDE or not _is_float(node.outputs[0])
+        for place, x in enumerate(list[Any](node.inputs) if native.layout != "ignored" else ()):
+            if _is_float(x) == wide and isinstance(x.type, ir.TensorType) and constant(x) is None:
+                sources[place] = self.widened(x, sources[place])
+        results = super()._apply(node, native, sources)
+        return list(map(self._narrowed, node.outputs, results)) if wide else results
+
+    def _loop(self, node: ir.Node) -> list[int]:
+        results, count = super()._loop(node), len(node.inputs) - 2
+        return [*results[:count], *map(self._narrowed, node.outputs[count:], results[count:])]
+
+    def _narrowed(self, y: Value, index: int) -> int:
+        return self.product_with_one(self.cast(index, "float32")) if _is_float(y) else index
