@@ -117,6 +117,35 @@ def test_control_flow(graph):
             assert_matches(inputs, got, want, 1e-5)
 
 
+@pytest.mark.parametrize("axes", [[1], [0, 1]])
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [*((kind, "float") for kind in ("Sum", "Prod", "Max", "Min", "L2")), ("Max", "int32"), ("Min", "uint8")],
+)
+def test_a_reduced_axis_that_turns_empty(kind, dtype, axes):
+    model = parse(f"({dtype}[2, k] x) => ({dtype}[m, 1] y) {{ y = Reduce{kind}(x, axes) }}", axes=np.int64(axes))
+    engine = gf.compile(model, backend="mnn")
+    for size in (3, 0, 1, 0):
+        x = np.arange(1, 1 + 2 * size, dtype=engine.inputs[0].dtype).reshape(2, size)
+        assert_matches(size, engine(x), *stock(model, x), 1e-5)
+
+
+def test_the_maximum_of_no_int64_fails_the_run():
+    engine = gf.compile(parse("(int64[k] x) => (int64[1] y) { y = ReduceMax(x) }"), backend="mnn")
+    assert engine(np.int64([3, 7])) == 7
+    with pytest.raises(gf.BackendError):
+        engine(np.int64([]))
+
+
+def test_a_loop_whose_search_comes_up_empty(tmp_path):
+    graph = """(int64 n, float[k] x) => (float[k] y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool on, float[k] s) => (bool more, float[k] next) {
+            more = Identity(on)  above = Greater(s, zero)  found = NonZero(above)  places = Cast <to = 1> (found)
+            total = ReduceSum <keepdims = 0> (places)  next = Sub(s, total) }> }"""
+    model, inputs = parse(graph, zero=np.float32(0)), (np.array(3), np.float32([-1, 1, 2]))
+    assert_same(in_mnn(model, tmp_path, *inputs), stock(model, *inputs))
+
+
 def gated(g, x):
     y = g.Add(g.Mul(g.HardSwish(layer(g, x, 3, 5)), 1.5), 0.25)
     y = layer(g, y, 5, 5, 3, group=5)

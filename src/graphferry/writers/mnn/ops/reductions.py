@@ -1,13 +1,14 @@
 """Reductions, softmax and norms."""
 
 import math
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from onnx_ir import Value
 
 from graphferry.graph import constant
-from graphferry.graph.shorthand import T, fixed_ints, is_float, known, rank
+from graphferry.graph.shorthand import T, dtype_of, fixed_ints, is_float, known, rank, static_size
 from graphferry.mnn_format.schema import Table
 from graphferry.writers.mnn.context import CONVERTERS as op
 from graphferry.writers.mnn.context import IMAGE, Context
@@ -32,7 +33,24 @@ def reduction(g: Context, x: Value, axes: Value | None = None, keepdims: int = 1
         return g.squeeze(g.GlobalAveragePool(x), *([] if keepdims else chosen))
     if kind == "Mean" and not is_float(x):  # MNN would round after each axis.
         return g.div(g.reduce("Sum", x, chosen, bool(keepdims)), g.product([g.size(x, axis) for axis in chosen]))
+    if any(static_size(x, axis) is None for axis in chosen):
+        if len(chosen) > 1:  # For several axes of an empty tensor, MNN gives 0 or crashes.
+            return g.reduce(kind, g.reduce(kind, x, chosen[-1:], bool(keepdims)), chosen[:-1], bool(keepdims))
+        if kind in ("Max", "Min"):
+            x = _never_empty(g, x, chosen[0], kind)
     return g.emit("Reduction", Table("Reduction", op=kind.upper(), axes=chosen, keep=bool(keepdims)), x)
+
+
+def _never_empty(g: Context, x: Value, axis: int, kind: str) -> Value:
+    """MNN reads a first element even if there is none. The limits of int64 don't fit, so that run fails instead."""
+    if x.dtype == T.INT64:
+        return g.require(x, g.Greater(g.vector(g.size(x, axis)), 0))
+    if is_float(x):
+        neutral = _NEUTRAL[kind]
+    else:
+        limits = (0, 1) if x.dtype == T.BOOL else attrgetter("min", "max")(np.iinfo(dtype_of(x).numpy()))
+        neutral = limits[kind == "Min"]
+    return g.pad(x, [0, 1], [axis], g.like(x, neutral))
 
 
 @op("ReduceLogSumExp")
