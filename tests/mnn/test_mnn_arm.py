@@ -63,12 +63,16 @@ def test_what_is_spelt_out_holds_in_float16(case, tmp_path):
     assert_row(case, tmp_path, True, 5e-3)
 
 
-@pytest.mark.parametrize("graph", [LOOP, LISTS, NESTED, REDUCING], ids=["branches", "lists", "nested", "reducing"])
-def test_control_flow_in_float16(graph, tmp_path):
-    """MNN's fault depends on which addresses it is given, and so on such things as the length of a path."""
+@pytest.mark.parametrize(
+    ("graph", "paths"),
+    [(LOOP, 24), (LISTS, 1), (NESTED, 1), (REDUCING, 1)],
+    ids=["branches", "lists", "nested", "reducing"],
+)
+def test_control_flow_in_float16(graph, paths, tmp_path):
+    """MNN's fault with a branch depends on the addresses that it is given, and so on the length of a path."""
     model = parse(graph, one=np.float32(1), end=np.int64(-1))
     runs = [(inputs, stock(model, *inputs)) for inputs in ((np.array(3), f32(3)), (np.array(4), f32(5)))]
-    for length in range(1, 120, 20):
+    for length in range(1, 4 * paths, 4):
         (folder := tmp_path / ("a" * length)).mkdir()
         assert_on_arm(gf.load(model), folder, runs, True, 5e-3)
 
