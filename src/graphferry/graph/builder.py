@@ -18,6 +18,18 @@ def fresh_name(kind: str) -> str:
     return f"gf.{kind}.{next(_serial)}"
 
 
+def stored(name: str, array: np.ndarray) -> ir.Value:
+    tensor = ir.Tensor(array, name=name)
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+
+
+def _attribute(name: str, value: Any) -> ir.Attr:
+    """The IR's own conversion tries lists against runtime protocols first, which takes longer than building a node."""
+    if isinstance(value, list | tuple) and all(isinstance(n, int) for n in value):
+        return ir.AttrInt64s(name, value)
+    return ir.convenience.convert_attribute(name, value)
+
+
 class Builder:
     """Appends nodes to `graph`, or inserts them ahead of `before`. Each is named after `origin`, the source's node.
 
@@ -28,16 +40,14 @@ class Builder:
         self.graph, self.origin, self.before = graph, origin, before
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
-        tensor = ir.tensor(np.asarray(data, None if dtype is None else dtype.numpy()), name=fresh_name("constant"))
-        shape = ir.Shape(tensor.shape.numpy())
-        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
-        self.graph.register_initializer(value)
+        array = np.asarray(data, None if dtype is None else dtype.numpy())
+        self.graph.register_initializer(value := stored(fresh_name("constant"), array))
         return value
 
     def node(self, op: str, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
         """Adds a node and returns its output, or a tuple of them. Attributes that are None are left out."""
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
-        given = ir.convenience.convert_attributes({k: v for k, v in attributes.items() if v is not None})
+        given = [_attribute(name, value) for name, value in attributes.items() if value is not None]
         results = [ir.Value(name=fresh_name(op)) for _ in range(outputs)]
         node = ir.Node(domain, op, values, given, outputs=results, name=self.origin or results[0].name)
         if self.before is None:

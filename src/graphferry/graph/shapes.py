@@ -112,7 +112,7 @@ def _ask_onnx(node: ir.Node, with_shapes: bool) -> bool:
     types, data, symbols = {"": onnx.TypeProto()}, {}, {}
     for name, x in zip(names, node.inputs, strict=True):
         if x is not None:
-            types[name] = ir.to_proto(x.type)  # type: ignore[arg-type]
+            types[name] = ir.serde.serialize_type(x.type)  # type: ignore[arg-type]
             if with_shapes and isinstance(x.type, ir.TensorType) and (sizes := shape_of(x)) is not None:
                 symbols.update({str(n): n for n in sizes if isinstance(n, Dim)})
                 ir.serde.serialize_shape_into(types[name], ir.Shape(sizes))

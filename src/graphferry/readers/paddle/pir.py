@@ -1,6 +1,7 @@
 """Parses the JSON graph of Paddle 3.x."""
 
 import json
+import sys
 from array import array
 from functools import partial
 from operator import index
@@ -17,7 +18,7 @@ _ONLY_STATE_IN_PLACE = ("batch_norm_", "rnn_", "quantize_linear_", "abs_max_", "
 
 def parse(path: Path) -> Program:
     try:
-        document = json.loads(path.read_bytes(), object_hook=partial(_typed, {}))
+        document = json.loads(path.read_bytes(), object_hook=partial(_condensed, {}))
         program = Program(Block([]), {}, [], [], {}, {}, (3, max(document["base_code"]["version"] - 1, 0)), True)
         program.block = _Parser(program).root(document["program"]["regions"][0]["blocks"][0])
     except (LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
@@ -25,8 +26,10 @@ def parse(path: Path) -> Program:
     return program
 
 
-def _typed(known: dict[Declared, Declared], item: dict[str, Any]) -> Any:
-    """Turns a tensor's type into a shared `Declared` as it is read, since types are most of the document."""
+def _condensed(known: dict[Declared, Declared], item: dict[str, Any]) -> Any:
+    """Attributes and tensor types are most of the document, so each becomes a pair or a shared `Declared` at once."""
+    if "AT" in item:
+        return sys.intern(item["N"]), _attribute(item["AT"])
     if not str(item.get("#")).endswith(("t_dtensor", "t_dtensor_array")):
         return item
     element, dims = item["D"][:2]
@@ -60,7 +63,7 @@ class _Parser:
             kind = _PREFIXES.get(dialect, f"{dialect}.") + kind
             inputs: list[Any] = [self.operand(operand) or None for operand in op.get("I", ())]
             outputs: list[Any] = [self.declare(result["%"], result["TT"]) for result in op.get("O", ())]
-            attributes = {attribute["N"]: _attribute(attribute["AT"]) for attribute in op.get("A", ())}
+            attributes = dict(op.get("A", ()))
             if kind in ("data", "feed"):
                 self.program.inputs.append((str(attributes["name"]), outputs[0]))
             elif kind == "fetch":

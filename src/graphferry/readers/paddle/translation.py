@@ -11,7 +11,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from graphferry.errors import ModelError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, OPSET_IMPORTS, custom
-from graphferry.graph.builder import Builder, fresh_name
+from graphferry.graph.builder import Builder, fresh_name, stored
 from graphferry.readers.paddle import inputs, ranks
 from graphferry.readers.paddle.context import Context, RankUnknown
 from graphferry.readers.paddle.converters import CONVERTERS, REFUSED, SIGNATURES
@@ -85,8 +85,8 @@ class Scope:
                 self.values[target] = self._fit(g, target, result)
 
     def _was_read(self, name: Any) -> bool:
-        stored = self.values.maps[-1][name]
-        return stored.name == self.program.weight_names[name] and bool(stored.uses())
+        weight = self.values.maps[-1][name]
+        return weight.name == self.program.weight_names[name] and bool(weight.uses())
 
     def _fit(self, g: Context, name: Name, value: Any) -> Any:
         """Paddle had no 0-d tensors before 2.5, and gave [1] instead."""
@@ -152,8 +152,7 @@ def _translate(program: Program, weights: dict[str, np.ndarray], open_axes: dict
     for variable, name in program.weight_names.items():
         if variable not in scope.values:
             if name not in graph.initializers:
-                tensor = ir.tensor(weights[name], name=name)
-                graph.register_initializer(ir.val(name, tensor.dtype, weights[name].shape, const_value=tensor))
+                graph.register_initializer(stored(name, weights[name]))
             scope.values[variable] = graph.initializers[name]
 
     scope.run(program.block)
