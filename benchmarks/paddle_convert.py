@@ -18,7 +18,7 @@ from benchmarks.paddle_coverage import PEERS, run_peer
 from graphferry.readers.paddle import locate
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "paddle"))
-from paddle_files import perceptron
+from paddle_files import perceptron, residual_blocks
 
 IN_PROCESS = """
 import sys, time
@@ -68,6 +68,8 @@ def main():
                 report(model.name, model, scratch, peers="GRAPHFERRY_PADDLE2ONNX_PYTHON" in os.environ)
         for layers, width in ((833, 8), (3333, 8), (6667, 8), (6667, 256), (24, 1024), (36, 4096)):
             report(f"{3 * layers:,} nodes, width {width}", perceptron(scratch, layers, width), scratch, repeats=1)
+        for blocks in (500, 2000, 4000):
+            report(f"{5 * blocks:,} nodes, residual", residual_blocks(scratch, blocks, 8), scratch, repeats=1)
 
 
 if __name__ == "__main__":

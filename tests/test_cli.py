@@ -247,6 +247,21 @@ def test_a_model_of_many_nodes_is_checked_without_its_graph_and_random_outputs_s
     assert not held
 
 
+@pytest.mark.parametrize("source", ["long.onnx", "long.mnn"])
+def test_convert_checks_a_very_long_model_in_pieces_and_verify_loads_it_whole(cli, source, monkeypatch):
+    graph = "(float[N, 64] x) => (float[N, 64] y) { a = Sin(x) b = Tanh(a) c = Add(b, x) y = Cos(c) }"
+    saved(parse(graph), Path("long.onnx"))
+    cli("convert long.onnx long.mnn --no-check")
+    monkeypatch.setattr("graphferry.runs._NODE_BYTES", 10**9)
+    monkeypatch.setattr("graphferry.backends.pieces._MOST_WHOLE_NODES", 3)
+    monkeypatch.setattr("graphferry.backends.pieces._PIECE_NODES", 2)
+    check = cli(f"convert {source} out.onnx --json")["check"]
+    assert check["status"] == "passed" and check["subject"].endswith("in 2 pieces")
+    assert "pieces" not in cli(f"verify {source} out.onnx --no-framework")
+    monkeypatch.setattr(passes, "optimize", lambda model: setattr(model.graph[1], "op_type", "Sigmoid"))
+    assert "failed" in cli(f"convert {source} out.onnx", 3)
+
+
 def test_a_command_loads_sympy_only_once_it_is_used(tmp_path):
     script = """
 import sys

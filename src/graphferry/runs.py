@@ -50,14 +50,15 @@ class Reference:
                 memory.give_back()
 
     def _open(self) -> tuple[Run, str]:
-        model, lean = self.model, is_large(self.model)
+        model = self.model
         if is_torch(model):
             return model.graph.meta["eager"](), "the source in PyTorch"
         with suppress(BackendError):  # ONNX Runtime may not know the file's opset.
             if _is_onnx_file(path := origin(model)):
-                return StockSession(str(path), self.threads, lean).run, "the source file in stock ONNX Runtime"
+                run, where = _in_stock(path, model, self.threads)
+                return run, f"the source file {where}"
         found = _readable(self.source, model)
-        runner = Runner(model.graph if found is None else partial(readers.read, found), self.threads, lean)
+        runner = Runner(model.graph if found is None else partial(readers.read, found), self.threads, is_large(model))
         state = "loaded model" if found is None else "source as graphferry reads it, unsimplified,"
         return _named(runner.run, model), f"the {state} on the CPU (not the source framework)"
 
@@ -101,14 +102,21 @@ class Candidate:
 
     def _stock(self) -> Run | None:
         if self.backend in ("auto", "onnxruntime") and _is_onnx_file(self.other):
-            self.where, self.how = "in stock ONNX Runtime", ("onnxruntime", "fp32")
-            lean = isinstance(self.source, Model) and is_large(self.source)
-            return StockSession(os.fspath(self.other), self.threads, lean).run
+            run, self.where = _in_stock(self.other, self.source, self.threads)
+            self.how = "onnxruntime", "fp32"
+            return run
         if (model := self.mnn_source) and self.backend in ("auto", "mnn") and mnn.is_installed():
             readers.read(self.other)  # MNN itself crashes on a damaged file.
             self.where, self.how = "in stock MNN", ("mnn", "fp32")
             return _named(mnn.Module(Path(self.other), model.graph.graph, self.threads).run, model)
         return None
+
+
+def _in_stock(path: Any, source: Any, threads: int | None) -> tuple[Run, str]:
+    """Runs an .onnx file, and says where. Pieces would save nothing while the source holds its graph."""
+    lean = isinstance(source, Model) and is_large(source)
+    session = StockSession(os.fspath(path), threads, lean, may_cut=lean and _LET_GO in source.graph.meta)
+    return session.run, "in stock ONNX Runtime" + f", in {session.pieces} pieces" * (session.pieces > 1)
 
 
 def is_large(model: Model) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from functools import partial
 
 import numpy as np
 
@@ -52,6 +53,16 @@ class Pir:
                     file.write(header(dims))
                     file.write((random.random(dims, np.float32) - 0.5).data)
         return folder / "model.json"
+
+
+def residual_blocks(folder, blocks, width):
+    """Five nodes to a block."""
+    program, dims = Pir(), (-1, -1, width)
+    op, x = partial(program.op, dims=dims), program.op("data", dims=dims, name="x")
+    for _ in range(blocks):
+        h = op("gelu", op("add", op("matmul", x, program.weight(width, width)), program.weight(width)))
+        x = op("layer_norm", op("add", x, h), program.weight(width), program.weight(width), begin_norm_axis=2)
+    return program.save(folder, x)
 
 
 def perceptron(folder, layers, width):

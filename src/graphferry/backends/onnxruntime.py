@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass, NameFixPass, OutputFixPass
 
 from graphferry import memory, opsets
+from graphferry.backends import pieces
 from graphferry.backends.numpy_kernels import Segments
 from graphferry.errors import BackendError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, clone, composites, custom, nans, op_name, subgraphs
@@ -138,10 +139,16 @@ def _prepared(model: ir.Model) -> tuple[bytes, dict[str, Any], list[str | None],
     return file.getvalue(), weights, inputs, outputs
 
 
+def _in_pieces(model: bytes, threads: int | None, weights: Mapping[str, Any]) -> pieces.Pieces | None:
+    weight_bytes = sum(tensor.nbytes for _, tensor in weights.values())
+    return pieces.cut(model, weight_bytes, lambda piece: open_session(piece, threads, weights, lean=True))
+
+
 class Runner:
     """Takes and returns arrays in the graph's order. The model is left as it is.
 
-    Given a function that reads the model, a `lean` one holds no graph of its own while ONNX Runtime builds another.
+    Given a function that reads the model, a `lean` one holds no graph of its own while ONNX Runtime builds another,
+    and runs a very long one in pieces.
     """
 
     def __init__(
@@ -153,10 +160,12 @@ class Runner:
             return
         serialized, weights, self._inputs, self._outputs = _prepared(model)
         del model
+        self._session: Any = None
         if lean and callable(source):
             memory.give_back()
+            self._session = _in_pieces(serialized, threads, weights)
         try:
-            self._session = open_session(serialized, threads, weights, lean)
+            self._session = self._session or open_session(serialized, threads, weights, lean)
         except BackendError as error:
             if _NO_KERNEL.search(str(error)) and (nodes := without_kernels(source() if callable(source) else source)):
                 raise UnsupportedError("run on onnxruntime", nodes) from error
@@ -179,21 +188,24 @@ def run_once(model: ir.Model, inputs: Sequence[np.ndarray], threads: int | None 
 
 
 class StockSession:
-    """An ONNX file as ONNX Runtime alone reads it, with none of graphferry's changes."""
+    """An ONNX file as ONNX Runtime alone reads it, with none of graphferry's changes. Only a `lean` one `may_cut`."""
 
-    def __init__(self, model: str, threads: int | None = None, lean: bool = False) -> None:
-        self._session = (lean and _without_copies(Path(model), threads)) or open_session(model, threads, lean=lean)
+    def __init__(self, model: str, threads: int | None = None, lean: bool = False, may_cut: bool = False) -> None:
+        light = lean and _without_copies(Path(model), threads, may_cut)
+        self._session = light or open_session(model, threads, lean=lean)
+        self.pieces = len(light.models) if isinstance(light, pieces.Pieces) else 1
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return dict(zip(self._outputs, _run(self._session, self._outputs, inputs), strict=True))
 
 
-def _without_copies(path: Path, threads: int | None) -> Any:
+def _without_copies(path: Path, threads: int | None, may_cut: bool) -> Any:
     """ONNX Runtime would hold a file's own weights twice. None if that fails, so that it judges the file itself."""
     with suppress(ValueError, DecodeError, BackendError):
         model, weights = wire.weights_apart(path)
-        return weights and open_session(model, threads, weights, lean=True)
+        cut = may_cut and _in_pieces(model, threads, weights)
+        return cut or (weights and open_session(model, threads, weights, lean=True))
     return None
 
 
