@@ -66,10 +66,11 @@ def main():
         if data := os.environ.get("GRAPHFERRY_TEST_DATA"):
             for model in sorted(Path(data).absolute().glob("models/paddle/ppocr*")):
                 report(model.name, model, scratch, peers="GRAPHFERRY_PADDLE2ONNX_PYTHON" in os.environ)
-        for layers, width in ((833, 8), (3333, 8), (6667, 8), (6667, 256), (24, 1024), (36, 4096)):
-            report(f"{3 * layers:,} nodes, width {width}", perceptron(scratch, layers, width), scratch, repeats=1)
         for blocks in (500, 2000, 4000):
             report(f"{5 * blocks:,} nodes, residual", residual_blocks(scratch, blocks, 8), scratch, repeats=1)
+        # The largest go last, as a child's peak starts from this process's own.
+        for layers, width in ((833, 8), (3333, 8), (6667, 8), (6667, 96), (6667, 256), (24, 1024), (36, 4096)):
+            report(f"{3 * layers:,} nodes, width {width}", perceptron(scratch, layers, width), scratch, repeats=1)
 
 
 if __name__ == "__main__":
