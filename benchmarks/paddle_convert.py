@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import timeit
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.paddle_coverage import PEERS, run_peer
@@ -19,6 +20,10 @@ from graphferry.readers.paddle import locate
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "paddle"))
 from paddle_files import perceptron, residual_blocks
+
+PERCEPTRONS = (833, 8), (3333, 8), (6667, 8), (6667, 96), (6667, 256), (24, 1024), (36, 4096)
+GENERATED = [(f"{5 * blocks:,} nodes, residual", residual_blocks, blocks, 8) for blocks in (500, 2000, 4000)]
+GENERATED += [(f"{3 * layers:,} nodes, width {width}", perceptron, layers, width) for layers, width in PERCEPTRONS]
 
 IN_PROCESS = """
 import sys, time
@@ -66,11 +71,9 @@ def main():
         if data := os.environ.get("GRAPHFERRY_TEST_DATA"):
             for model in sorted(Path(data).absolute().glob("models/paddle/ppocr*")):
                 report(model.name, model, scratch, peers="GRAPHFERRY_PADDLE2ONNX_PYTHON" in os.environ)
-        for blocks in (500, 2000, 4000):
-            report(f"{5 * blocks:,} nodes, residual", residual_blocks(scratch, blocks, 8), scratch, repeats=1)
-        # The largest go last, as a child's peak starts from this process's own.
-        for layers, width in ((833, 8), (3333, 8), (6667, 8), (6667, 96), (6667, 256), (24, 1024), (36, 4096)):
-            report(f"{3 * layers:,} nodes, width {width}", perceptron(scratch, layers, width), scratch, repeats=1)
+        with ProcessPoolExecutor(1) as apart:  # A command's peak would start from this process's own.
+            for name, write, *sizes in GENERATED:
+                report(name, apart.submit(write, scratch, *sizes).result(), scratch, repeats=1)
 
 
 if __name__ == "__main__":
