@@ -8,6 +8,8 @@ import pytest
 # Before any test module can import onnxruntime as an oracle.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# The hub's HTTP client overflows on a timeout of over 24 days.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 10), 86400))
 
 
 def pytest_configure(config):
