@@ -108,15 +108,12 @@ def record(case, folder):
 for job in json.load(sys.stdin):
     folder = Path(job.pop("folder"))
     folder.mkdir(parents=True, exist_ok=True)
-    # A process for each case: Paddle keeps global state, and crashes on some attributes, and now and then by chance.
-    for _ in range(2):
-        if not os.fork():
-            try:
-                record(Case(**job | {"inputs": [Input(**x) for x in job["inputs"]]}), folder)
-                (folder / "outcome").write_text("")
-            except Exception:
-                (folder / "outcome").write_text(traceback.format_exc()[-1500:])
-            os._exit(0)
-        if not (status := os.wait()[1]):
-            break
+    if not os.fork():  # A process for each case: Paddle keeps global state, and crashes on some attributes.
+        try:
+            record(Case(**job | {"inputs": [Input(**x) for x in job["inputs"]]}), folder)
+            (folder / "outcome").write_text("")
+        except Exception:
+            (folder / "outcome").write_text(traceback.format_exc()[-1500:])
+        os._exit(0)
+    if status := os.wait()[1]:
         (folder / "outcome").write_text(f"Paddle crashed (status {status})")

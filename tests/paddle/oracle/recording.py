@@ -29,15 +29,19 @@ def folder_of(case, kind, cache):
 
 
 def record(cases, kind, cache):
+    """Paddle also crashes by chance. Forks of one process share its memory layout, so each retry starts a new one."""
     folders = {folder_of(case, kind, cache): case for case in cases}
     jobs = [asdict(case) | {"folder": str(path)} for path, case in folders.items() if not (path / "outcome").exists()]
-    if jobs:
+    for _ in range(3):
+        if not jobs:
+            break
         quiet = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOG_minloglevel": "3"}
         command = [os.path.abspath(interpreter(kind)), "-m", "oracle.record"]
         done = subprocess.run(
             command, input=json.dumps(jobs), text=True, capture_output=True, cwd=HERE.parent, env=os.environ | quiet
         )
         assert done.returncode == 0, done.stderr[-3000:]
+        jobs = [job for job in jobs if failure(Path(job["folder"])).startswith("Paddle crashed")]
 
 
 def failure(folder):
