@@ -18,9 +18,11 @@ def fresh_name(kind: str) -> str:
     return f"gf.{kind}.{next(_serial)}"
 
 
-def stored(name: str, array: np.ndarray) -> ir.Value:
-    tensor = ir.Tensor(array, name=name)
-    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+def add_initializer(graph: ir.Graph, name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
+    tensor.name = name
+    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)  # type: ignore[arg-type]
+    graph.register_initializer(value)
+    return value
 
 
 def _attribute(name: str, value: Any) -> ir.Attr:
@@ -41,8 +43,7 @@ class Builder:
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
         array = np.asarray(data, None if dtype is None else dtype.numpy())
-        self.graph.register_initializer(value := stored(fresh_name("constant"), array))
-        return value
+        return add_initializer(self.graph, fresh_name("constant"), ir.Tensor(array))
 
     def node(self, op: str, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
         """Adds a node and returns its output, or a tuple of them. Attributes that are None are left out."""

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from graphferry.graph.builder import add_initializer
 from graphferry.graph.editing import replace
 
 
@@ -11,7 +12,4 @@ def lift(model: ir.Model) -> None:
         tensor = ir.convenience.get_const_tensor(old)
         assert node.graph is not None and tensor is not None
         name = f"{old.name}.constant" if old.is_graph_output() else old.name
-        shape = ir.Shape(tensor.shape.numpy())
-        new = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
-        node.graph.register_initializer(new)
-        replace(node, [new])
+        replace(node, [add_initializer(node.graph, name, tensor)])

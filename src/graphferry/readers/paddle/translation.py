@@ -11,7 +11,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from graphferry.errors import ModelError, UnsupportedError, printable
 from graphferry.graph import IR_VERSION, OPSET_IMPORTS, custom
-from graphferry.graph.builder import Builder, fresh_name, stored
+from graphferry.graph.builder import Builder, add_initializer, fresh_name
 from graphferry.readers.paddle import inputs, ranks
 from graphferry.readers.paddle.context import Context, RankUnknown
 from graphferry.readers.paddle.converters import CONVERTERS, REFUSED, SIGNATURES
@@ -152,7 +152,7 @@ def _translate(program: Program, weights: dict[str, np.ndarray], open_axes: dict
     for variable, name in program.weight_names.items():
         if variable not in scope.values:
             if name not in graph.initializers:
-                graph.register_initializer(stored(name, weights[name]))
+                add_initializer(graph, name, ir.Tensor(weights[name]))
             scope.values[variable] = graph.initializers[name]
 
     scope.run(program.block)

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from graphferry.examples import host_array
-from graphferry.graph.builder import fresh_name
+from graphferry.graph.builder import add_initializer, fresh_name
 from graphferry.readers.torch import control, ops
 from graphferry.readers.torch.context import Context, Scope, onnx_type
 from graphferry.readers.torch.fakes import CPU, Fakes
@@ -139,9 +139,8 @@ class Recorder(TorchDispatchMode):
         with _disable_current_modes():
             real = real.detach().to(CPU, copy=True, memory_format=torch.contiguous_format)
             tensor = ir.tensor(host_array(real), dtype)
-        tensor.name = fresh_name("constant") if not name or name in self.graph.initializers else name
-        value = Value(name=tensor.name, type=ir.TensorType(dtype), shape=ir.Shape(real.shape), const_value=tensor)
-        self.graph.register_initializer(value)
+        name = fresh_name("constant") if not name or name in self.graph.initializers else name
+        value = add_initializer(self.graph, name, tensor)
         self._reals[value] = real
         return value
 
